@@ -1,6 +1,7 @@
 """References that share no arithmetic with the product."""
 
 import contextlib
+import os
 
 import ml_dtypes
 import numpy as np
@@ -36,11 +37,17 @@ def assert_close(result, expected, *, noise=2e-5):
 
 @contextlib.contextmanager
 def poisoned_gpu_memory():
-    """Every CuPy allocation starts as NaN, so unwritten output and unset scratch show."""
+    """Every CuPy allocation starts as NaN, so unwritten output and unset scratch show.
+
+    With TE_RUNTIME_UNPOOLED set, each has its exact size, so that memcheck sees its ends.
+    """
     import cupy
 
     def allocate(size):
-        memory = cupy.get_default_memory_pool().malloc(size)
+        if os.environ.get("TE_RUNTIME_UNPOOLED"):
+            memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
+        else:
+            memory = cupy.get_default_memory_pool().malloc(size)
         memory.memset_async(0xFF, size)
         return memory
 

@@ -1,6 +1,5 @@
 """`bench`, and the report that it returns."""
 
-import statistics
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Any
 
 from te_runtime.benchmark.table import render
 from te_runtime.executors.device import synchronize_all
-from te_runtime.executors.timing import ROUND_SECONDS, time_interleaved
+from te_runtime.executors.timing import ROUND_SECONDS, steady_medians, time_interleaved
 
 FORMAT_VERSION = 1
 
@@ -17,11 +16,7 @@ FORMAT_VERSION = 1
 class Timing:
     name: str
     samples: tuple[float, ...]  # seconds per call, one for each round
-
-    @property
-    def seconds(self) -> float:
-        """The median."""
-        return statistics.median(self.samples)
+    seconds: float  # their median, with the card's changes of pace from round to round taken out
 
     @property
     def spread(self) -> float:
@@ -106,8 +101,7 @@ def bench(
     if not (isinstance(rounds, int) and rounds > 0 and round_seconds > 0):
         raise ValueError(f"rounds={rounds!r} and round_seconds={round_seconds!r} must be positive")
     calls = list(functions.values())
-    *samples, again = time_interleaved([*calls, calls[0]], _wait, rounds, round_seconds)
-    timings = tuple(Timing(str(n), tuple(s)) for n, s in zip(functions, samples, strict=True))
-    return Report(
-        timings, abs(statistics.median(again) / timings[0].seconds - 1), flops and float(flops)
-    )
+    samples = time_interleaved([*calls, calls[0]], _wait, rounds, round_seconds)
+    *medians, again = steady_medians(samples)
+    timings = tuple(map(Timing, map(str, functions), map(tuple, samples), medians))
+    return Report(timings, abs(again / medians[0] - 1), flops and float(flops))

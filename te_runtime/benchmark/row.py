@@ -32,7 +32,7 @@ class Row:
     implementation: str = ""
     algorithm: str = "default"  # or its index
 
-    seconds: float | None = None  # the median of the samples
+    seconds: float | None = None  # the median of the samples, as `Timing` takes it
     spread: float | None = None  # their range, over the median; None for one round
     noise: float | None = None  # how far a candidate beside it, timed twice, differed from itself
     tflops: float | None = None
@@ -92,9 +92,11 @@ class Run:
     options: str = ""  # those of ter.options that change what runs
 
 
-def timed(samples: Sequence[float], flops: float | None) -> dict[str, Any]:
-    """The fields that follow from each round's seconds."""
-    seconds = statistics.median(samples)
+def timed(
+    samples: Sequence[float], flops: float | None, seconds: float | None = None
+) -> dict[str, Any]:
+    """The fields that follow from each round's seconds. `seconds` is their median by default."""
+    seconds = seconds or statistics.median(samples)
     return {
         "samples": tuple(samples),
         "seconds": seconds,

@@ -152,7 +152,7 @@ class _Trial:
         self, row: Row, key: str, ready: Timed, peers: dict[str, Entry | str], report: Report
     ) -> Row:
         samples = [seconds / ready.products for seconds in report[key].samples]
-        facts = timed(samples, self._problem.flops)
+        facts = timed(samples, self._problem.flops, report[key].seconds / ready.products)
         for name, peer in peers.items():
             if isinstance(peer, str):
                 facts[f"{name}_note"] = peer

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from te_bindings import cublaslt as lt
 from te_runtime.executors.device import Device
-from te_runtime.executors.matmul import Descriptors
+from te_runtime.executors.matmul import UNSPLIT, Descriptors
 from te_runtime.steps.step import Algorithm
 
 _CLUSTERS = [shape.value for shape in lt.ClusterShape]
@@ -57,7 +57,7 @@ class AlgorithmSpace:
                 for option in range(min(last_option + 1, _MOST_CUSTOM_OPTIONS))
             ),
             *({"STAGES_ID": stages} for stages in algo.choices(lt.AlgoCapability.STAGES_IDS)),
-            {"SPLITK_NUM": 1, "REDUCTION_SCHEME": lt.ReductionScheme.NONE},
+            UNSPLIT,
             *({"SPLITK_NUM": count, "REDUCTION_SCHEME": in_float32} for count in _SPLITS),
         ]
         for change in changes:

@@ -86,7 +86,7 @@ class Device:
             )
         )
         self.arch = Arch(major * 10 + minor, sm_count)
-        self._functions: dict[tuple[Path, str], int] = {}
+        self._functions: dict[tuple[Path, str, int], int] = {}
 
     @cached_property
     def context(self) -> int:
@@ -120,9 +120,9 @@ class Device:
 
     def function(self, launch: Launch) -> int:
         """The loaded kernel. It is never unloaded, since a captured graph may still hold it."""
-        key = (launch.source, launch.entry)
+        key = (launch.source, launch.entry, launch.shared_bytes)
         if key not in self._functions:
-            cubin = nvrtc.cached_kernel(*key, self.arch)
+            cubin = nvrtc.cached_kernel(launch.source, launch.entry, self.arch)
             with self.current():
                 module = _cuda.query("cuModuleLoadData", ctypes.c_void_p, cubin.image)
                 symbol = cubin.symbol.encode()

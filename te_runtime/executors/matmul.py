@@ -22,6 +22,7 @@ _ENUMS: dict[str, type[IntEnum]] = {
     "B_SCALE_MODE": lt.MatrixScale,
     "BATCH_MODE": lt.BatchMode,
 }
+UNSPLIT = {"SPLITK_NUM": 1, "REDUCTION_SCHEME": int(lt.ReductionScheme.NONE)}
 _PLACEHOLDER = 1 << 20  # the heuristic looks at a pointer's presence and alignment only
 _FULL_WAVE = 0.9
 _MOST_ALGORITHMS = 32
@@ -61,8 +62,7 @@ class Descriptors:
 
     def _invariant(self, device: Device) -> tuple[Algorithm, ...]:
         """The first unsplit choice for a fixed number of rows, whatever this step has."""
-        typical = Descriptors(self._step.with_rows(_INVARIANT_ROWS))
-        choice = next(iter(typical._ask(device, lt.ReductionScheme.NONE)), None)
+        choice = Descriptors(self._step.with_rows(_INVARIANT_ROWS))._unsplit(device)
         if choice is None:
             return ()
         if found := self.checked(device, choice, choice.config):
@@ -70,6 +70,14 @@ class Descriptors:
         raise UnsupportedError(
             f"batch_invariant=True needs {choice.name} at every M, and it cannot run {self._step}"
         )
+
+    def _unsplit(self, device: Device) -> Algorithm | None:
+        """For a long K the heuristic may offer only split algorithms, which also run whole."""
+        if choice := next(iter(self._ask(device, lt.ReductionScheme.NONE)), None):
+            return choice
+        split = self._ask(device, lt.ReductionScheme.MASK)
+        whole = (self.checked(device, a, {**a.config, **UNSPLIT}) for a in split)
+        return next((found[0] for found in whole if found), None)
 
     def checked(
         self, device: Device, family: Algorithm, config: Mapping[str, int]

@@ -6,10 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from te_runtime.executors.nvrtc import import_cupy
 
 ROUND_SECONDS = 0.03
 GRAPH_CALLS = 8
+_POLISHES = 3
 
 
 def _time_calls(function: Callable[[], Any], count: int, wait: Callable[[Any], None]) -> float:
@@ -48,6 +51,20 @@ def time_interleaved(
         for index in shuffler.sample(range(len(functions)), len(functions)):
             samples[index].append(_time_calls(functions[index], counts[index], wait))
     return samples
+
+
+def steady_medians(samples: Sequence[Sequence[float]]) -> list[float]:
+    """Each function's median, after the pace that a round's samples share is divided out.
+
+    A GPU at its power limit slows down by a fifth for some tenths of every second. Plain medians
+    of a few rounds would depend on how often each function happened to meet that.
+    """
+    times = np.array(samples)
+    medians = np.median(times, 1)
+    for _ in range(_POLISHES):
+        pace = np.median(times / medians[:, None], 0)
+        medians = np.median(times / (pace / np.median(pace)), 1)
+    return [float(median) for median in medians]
 
 
 def copies_to_outgrow(cache_bytes: int, problem_bytes: int) -> int:

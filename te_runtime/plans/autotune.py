@@ -14,6 +14,7 @@ from te_runtime.plans.trial import Trial
 from te_runtime.steps.step import Algorithm
 
 _SEMIFINALISTS = 8
+_KIND = ("ID", "TILE_ID", "CLUSTER_SHAPE_ID", "SPLITK_NUM")
 _FINALISTS = 3
 _FINAL_ROUNDS = 7
 _CONTEST_SECONDS = 2.2  # what the semifinal and the final take, in rounds of 33 ms
@@ -66,5 +67,10 @@ def _searched(trial: Trial, offered: list[CudaExecutable], deadline: float) -> l
             return math.inf
 
     ranked = search(starts, default.space.neighbours, seconds, lambda: time.monotonic() < deadline)
-    best = [built[algorithm] for algorithm in ranked[:_SEMIFINALISTS]]
+    # A glance is too short to show power draw, in which these settings make kernels differ. So
+    # each kind sends only its fastest, and more kinds get the long rounds.
+    kinds: dict[tuple[int, ...], CudaExecutable] = {}
+    for algorithm in ranked:
+        kinds.setdefault(tuple(algorithm.config[key] for key in _KIND), built[algorithm])
+    best = list(kinds.values())[:_SEMIFINALISTS]
     return list(dict.fromkeys([default, *best]))

@@ -1,6 +1,5 @@
 """Running a plan's candidates on buffers made for the purpose."""
 
-import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -89,7 +88,7 @@ class Trial:
         graphs = [timing.as_graph(self._calls(candidate)) for candidate in candidates]
         replays = [replay for replay, _ in graphs]
         samples = timing.time_interleaved(replays, lambda _: synchronize_all(), rounds)
-        return [statistics.median(times) / graphs[0][1] for times in samples]
+        return [seconds / graphs[0][1] for seconds in timing.steady_medians(samples)]
 
     def glance(self, candidate: CudaExecutable) -> float:
         """Its seconds, from one short timing."""

@@ -2,10 +2,12 @@ import itertools
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import te_runtime as ter
 from te_runtime.executors import timing
+from te_runtime.executors.timing import steady_medians
 
 
 @pytest.fixture
@@ -40,6 +42,13 @@ def test_rounds_are_long_interleaved_and_shuffled(costing):
     assert min(count for _, count in turns) >= 30
     order = "".join(name for name, _ in turns if name != "a")
     assert "bb" in order or "cc" in order  # which a fixed order never gives
+
+
+def test_a_slow_spell_does_not_change_the_ratios():
+    """It starts in the middle of the third round, so the plain medians are 1 and 2.4."""
+    pace = np.array([[1, 1, 1, 1.2, 1.2], [1, 1, 1.2, 1.2, 1.2], [1, 1, 1.2, 1.2, 1.2]])
+    first, second, again = steady_medians(pace * [[1], [2], [1]])
+    assert (second / first, again / first) == pytest.approx((2, 1))
 
 
 def test_names_stay_text(costing):

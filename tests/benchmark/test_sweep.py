@@ -32,7 +32,7 @@ def test_every_combination_has_a_row(device):
         itertools.product(["f16", "e4m3 current"], ["NN", "TT"], axes["epilogues"])
     )
     row, run = found[0], found.run
-    assert row.tflops == pytest.approx(2 * 48 * 32 * 64 / np.median(row.samples) / 1e12)
+    assert row.tflops == pytest.approx(2 * 48 * 32 * 64 / row.seconds / 1e12)
     traffic = 2 * (48 * 64 + 64 * 32 + 48 * 32) / run.copy_bytes_per_second
     assert row.roofline == pytest.approx(
         max(row.tflops / run.peak_tflops["f16"], traffic / row.seconds)

@@ -160,6 +160,15 @@ class TestAgainstAModel:
         assert small.algorithms == large.algorithms
         assert small.space is None
 
+    def test_batch_invariance_when_the_heuristic_offers_only_split_k(self, monkeypatch):
+        split = result(20)
+        assert split.algo.set(SPLITS, 4) and split.algo.set(lt.AlgoAttribute.REDUCTION_SCHEME, 2)
+        answers = iter([[], [split]])
+        monkeypatch.setattr(lt, "heuristic", lambda *_: next(answers))
+        with ter.options(batch_invariant=True):
+            config = lowered()[1].algorithm.config
+        assert (config["TILE_ID"], config["SPLITK_NUM"], config["REDUCTION_SCHEME"]) == (20, 1, 0)
+
 
 @pytest.mark.parametrize("budget", [0, -1, math.nan, math.inf, "5"])
 def test_a_bad_budget(budget):

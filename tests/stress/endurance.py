@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import os
 import resource
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -42,7 +44,7 @@ class Workload:
 
 
 def in_use(device):
-    """Resident bytes of the host, and allocated bytes of the whole GPU."""
+    """This process's bytes on the host and on the GPU."""
     gc.collect()
     host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     if device == "cpu":
@@ -50,7 +52,12 @@ def in_use(device):
     import cupy
 
     cupy.cuda.Device().synchronize()
-    free, total = cupy.cuda.Device().mem_info
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    for line in subprocess.run(query, capture_output=True, text=True).stdout.splitlines():
+        pid, mebibytes = line.split(", ")
+        if int(pid) == os.getpid():
+            return np.array([host, int(mebibytes) * MIB])
+    free, total = cupy.cuda.Device().mem_info  # in a container, all processes' must do
     return np.array([host, total - free])
 
 

@@ -45,7 +45,7 @@ struct Terms {
   };
 
   __device__ __forceinline__ OfGroup of(int group) const {
-    if (group == kSpare) return {*this, group, 0.0f, 0.0f};
-    return {*this, group, alpha.get(group), c.data ? beta.get(group) : 0.0f};
+    const bool real = group != kSpare;
+    return {*this, group, real ? alpha.get(group) : 0.0f, real && c.data ? beta.get(group) : 0.0f};
   }
 };

@@ -29,6 +29,7 @@ _THREADS = 384
 BLOCK_COLUMNS = 128
 _LINE_BYTES = 128
 _PANEL = 64
+_STRIP_ROWS = 16
 _LOAD_GRAIN = 32
 _FIXED_SHARED_BYTES = 2 * 2 * 64 * _LINE_BYTES + 512  # the epilogue's staging, and barriers
 FREE_BYTES = 227 * 1024 - _FIXED_SHARED_BYTES
@@ -119,21 +120,26 @@ class HopperProduct(Kernel):
     @property
     def tuning_key(self) -> str:
         operands = [[view.shape, view.strides[1:]] for view in self._operands]
-        return json.dumps({"kernel": str(self), "operands": operands, "deferred": self._deferred})
+        return json.dumps({"kernel": str(self), "operands": operands, "staged": self._staged})
 
     @property
     def _operands(self) -> tuple[View, View]:
         return _as_loaded(self.problem)
 
     @property
+    def _out(self) -> View:
+        out = self.problem.out
+        return out if self.problem.ragged_depth else out.slice(0, 0, 1)
+
+    @property
     def _stage_bytes(self) -> int:
         return (self.tile_rows + BLOCK_COLUMNS) * _LINE_BYTES
 
     @property
-    def _deferred(self) -> bool:
-        """Whether the output can leave by DeferredEpilogue."""
+    def _staged(self) -> bool:
+        """Whether the output can leave through shared memory."""
         p = self.problem
-        packed = p.out.has_dense_rows and p.out.row_alignment >= 16 and p.columns % 8 == 0
+        packed = is_loadable(self._out) and p.columns % 8 == 0
         return packed and p.out.dtype.size == 2 and not p.c and not (p.bias and p.bias.strides[1])
 
     def interpret(self, memory: Memory) -> None:
@@ -172,17 +178,18 @@ class HopperProduct(Kernel):
         config = instantiate(
             "Config",
             *(p.lhs.dtype, self.tile_rows, self.cluster, pipeline.stages),
-            *(p.ragged_depth, rhs_depth_major, self._deferred, pipeline.format),
+            *(p.ragged_depth, rhs_depth_major, self._staged, pipeline.format),
         )
         shared = pipeline.stages * self._stage_bytes + pipeline.scale_bytes + _FIXED_SHARED_BYTES
         tiles = most_tiles(p, self.tile_rows) * ceil_div(p.columns, BLOCK_COLUMNS * self.cluster)
+        out = TensorMaps(self._out, ((1, _STRIP_ROWS, _PANEL),)) if self._staged else rhs
         extents = (p.rows, p.columns, p.depth, self.band)
         return Launch(
             Path(__file__).with_suffix(".cu"),
             instantiate("hopper_grouped", config, terms_type),
             blocks=min(tiles, arch.sm_count // self.cluster) * self.cluster,
             threads=_THREADS,
-            arguments=(lhs, rhs, terms, table_argument(self.table), extents, self.counter),
+            arguments=(lhs, rhs, out, terms, table_argument(self.table), extents, self.counter),
             shared_bytes=round_up(shared, 1024),
             starts_early=True,
         )

@@ -25,6 +25,12 @@ __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
+// A value that all lanes have. Once the compiler knows that, it can use the warp's uniform
+// registers for it, and for the loops that depend on it.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+__device__ __forceinline__ int warp_in_group() { return threadIdx.x / 32 % 4; }
+
 // Waits for the 128 threads of a warpgroup. Barrier 0 is __syncthreads's.
 __device__ __forceinline__ void sync_warpgroup(int id) {
   asm volatile("bar.sync %0, 128;" ::"r"(id + 1) : "memory");
@@ -54,12 +60,6 @@ class Barrier {
 
   __device__ __forceinline__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-
-  // Arrives once this thread's earlier cp.async copies have landed.
-  __device__ __forceinline__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
-                 : "memory");
   }
 
   __device__ __forceinline__ void arrive_in(u32 block) {
@@ -99,9 +99,9 @@ template <int kSlots>
 struct Ring {
   Barrier full[kSlots], empty[kSlots];
 
-  __device__ __forceinline__ void init(u32 readers, u32 writers = 1) {
+  __device__ __forceinline__ void init(u32 readers) {
     for (int slot = 0; slot < kSlots; ++slot) {
-      full[slot].init(writers);
+      full[slot].init(1);
       empty[slot].init(readers);
     }
   }
@@ -112,5 +112,13 @@ struct Ring {
   }
   __device__ __forceinline__ void wait_full(Cursor<kSlots> at) const {
     full[at.slot].wait(at.parity);
+  }
+
+  // Waits for the slot at the cursor, and moves on.
+  __device__ __forceinline__ u32 next_full(Cursor<kSlots>& at) const {
+    const u32 slot = at.slot;
+    wait_full(at);
+    at.advance();
+    return slot;
   }
 };

@@ -9,7 +9,8 @@ constexpr int kLoadGrain = 32;  // rows of lhs are loaded in multiples of this
 
 // Groups divide the rows or, with kRaggedDepth, the depth. lhs is [rows, depth] in memory, and rhs
 // either way. Only a ragged depth of 16-bit operands is kAcrossLines: both are [depth, lines].
-// FP8 cannot be read so. Its ragged depth comes padded to whole steps instead.
+// FP8 cannot be read so. Its ragged depth is kPadded: one matrix holds all groups, each filled up
+// to whole steps with zeros. Those are taken backwards, so the partial step always comes first.
 template <class Element, int kRows, int kBlocksInCluster, int kStageCount, bool kRagged,
           bool kRhsDepth, bool kStage, class OperandFormat>
 struct Config {
@@ -18,9 +19,12 @@ struct Config {
   using Rhs = typename Format::template Rhs<T>;
   static constexpr int kTileRows = kRows, kBlocks = kBlocksInCluster, kStages = kStageCount;
   static constexpr bool kRaggedDepth = kRagged, kRhsDepthMajor = kRhsDepth, kStaged = kStage;
-  static constexpr bool kFp8 = sizeof(T) == 1, kAcrossLines = kRaggedDepth && !kFp8;
-  static constexpr bool kPromotes = Format::kSumming != Summing::kFast;
+  static constexpr bool kFp8 = sizeof(T) == 1;
+  static constexpr bool kAcrossLines = kRaggedDepth && !kFp8, kPadded = kRaggedDepth && kFp8;
+  static constexpr bool kUpright = Format::kSumming != Summing::kFast;
+  static constexpr int kGrain = kUpright ? kMmaWidth : kMmaGrain;
   static constexpr bool kBlockScales = Format::kSumming == Summing::kBlocks;
+  static constexpr int kScaleWarps = kFp8 + kBlockScales;
   static constexpr int kStepDepth = kLineBytes / sizeof(T);
   using Scales = ScaleRing<Format, kTileRows>;
   using LhsMaps = TensorMaps<kAcrossLines ? 1 : kTileRows / kLoadGrain>;

@@ -1,48 +1,48 @@
-// Writing a warpgroup's sums. They are transposed: the instruction's M runs along the output's
-// columns and its N along the rows. The epilogues are all used in the same way:
+// Writing a warpgroup's sums. The epilogues are all used in the same way:
 //
-//   prepare(work, column);  for each step of the main loop: advance();  take(sums);
+//   prepare(work, part);  for each step of the main loop: advance();  take(sums, work, part);
 //
 // and finish() at the end.
 #pragma once
-#include "hopper_scheduler.cuh"
+#include "hopper_scales.cuh"
+#include "hopper_strips.cuh"
 
-constexpr int kPieceRows = 64;
-using Staging = uint4[2][kPieceRows][kLineBytes / 16];  // two pieces of a warpgroup's output
-
-// For 16-bit output with aligned rows. take() only rounds the sums into spare registers; they
-// leave piece by piece while the tensor cores work on the next tile.
-template <class Terms, int kTileRows>
+// For transposed sums. take() only rounds them into spare registers; they leave piece by piece
+// while the tensor cores work on the next tile.
+template <class Writer, int kTileRows>
 class DeferredEpilogue {
-  using Out = typename Terms::Output;
-  static constexpr int kPieces = kTileRows / kPieceRows, kPieceWords = kPieceRows / 4;
+  using Out = typename Writer::Output;
+  static constexpr int kPieces = kTileRows / kPieceSide, kPieceWords = kPieceSide / 4;
 
  public:
-  __device__ __forceinline__ DeferredEpilogue(const Terms& terms, int columns, Staging& staging,
-                                              int id)
-      : terms_(terms), columns_(columns), staging_(staging), id_(id) {}
+  static constexpr bool kTakesEarly = false;
 
-  __device__ __forceinline__ void prepare(const Work& work, int column) {
-    const auto group = terms_.of(work.group);
+  __device__ __forceinline__ DeferredEpilogue(const Writer& writer, Staging& staging, int id)
+      : writer_(writer), staging_(staging), id_(id) {}
+
+  __device__ __forceinline__ void prepare(const Work& work, Part part) {
+    const auto group = writer_.terms.of(work.group);
     alpha_ = group.alpha;
 #pragma unroll
-    for (int h = 0; h < 2; ++h)
-      bias_[h] = group.bias(0, min(column + Accumulator::m(h), columns_ - 1));
+    for (int h = 0; h < 2; ++h) {
+      const int column = work.column + part.column + Accumulator::m(h);
+      bias_[h] = group.bias(0, min(column, writer_.columns - 1));
+    }
   }
 
   template <class Sums>
-  __device__ __forceinline__ void take(const Sums& sums, const Work& work, int column) {
-    finish();
-    if (alpha_ == 1.0f && !terms_.bias.data) {
+  __device__ __forceinline__ void take(const Sums& sums, const Work& work, Part part) {
+    while (rows_left_ > 0) advance();
+    if constexpr (!is_same<Sums, Accumulator>) {  // it has scales, which alpha can join
+      round(scaled(sums.sums, sums.scales.times(alpha_)),
+            [&](float sum, int h) { return sum + bias_[h]; });
+    } else if (alpha_ == 1.0f && !writer_.terms.bias.data) {
       round(sums, [](float sum, int) { return sum; });
     } else {
       round(sums, [&](float sum, int h) { return alpha_ * sum + bias_[h]; });
     }
-    const int row = threadIdx.x % 128 / 8, first = column + threadIdx.x % 8 * kPack;
-    to_ = terms_.out.at(max(work.group, 0), work.row + row, first);
-    rows_left_ = work.rows;
-    own_rows_left_ = first < columns_ ? work.rows - row : 0;
-    piece_ = 0;
+    group_ = work.group, row_ = work.row, column_ = work.column + part.column;
+    rows_left_ = work.rows, piece_ = 0;
   }
 
   __device__ __forceinline__ void advance() {
@@ -50,16 +50,19 @@ class DeferredEpilogue {
     unrolled<kPieces>([&](auto piece) {
       if (piece_ == decltype(piece)::value) stage<decltype(piece)::value>();
     });
-    // One barrier is enough: a buffer is refilled two pieces later, after the next barrier.
+    // One barrier is enough: it also tells that the other buffer, which is filled next, is free.
+    TensorMap::wait_for_stores();
+    TensorMap::publish_shared();
     sync_warpgroup(id_);
-    write_staged();
-    ++piece_;
-    buffer_ ^= 1;
-    rows_left_ -= kPieceRows;
+    const int down = warp_ * kStripRows;
+    writer_.write(staging_[buffer_][warp_], group_, row_ + down, column_, rows_left_ - down);
+    ++piece_, buffer_ ^= 1;
+    row_ += kPieceSide, rows_left_ -= kPieceSide;
   }
 
   __device__ __forceinline__ void finish() {
     while (rows_left_ > 0) advance();
+    TensorMap::wait_for_stores();
   }
 
  private:
@@ -72,97 +75,119 @@ class DeferredEpilogue {
     });
   }
 
-  // Transposes a piece into shared memory. Row r keeps its chunk c in slot c ^ r % 8.
-  // Naming the piece in the assembly keeps the compiler from merging the four into one that
-  // would index `words_` at run time.
   template <int kPiece>
   __device__ __forceinline__ void stage() {
-    const int lane = threadIdx.x % 32, chunk = threadIdx.x / 32 % 4 * 2 + lane / 8 % 2;
-    const u32 first =
-        shared_address(&staging_[buffer_][lane / 16 * 8 + lane % 8][chunk ^ lane % 8]);
+    const int lane = threadIdx.x % 32, row = lane / 16 * 8 + lane % 8;
+    const int slot = (warp_ * 2 + lane / 8 % 2) ^ lane % 8;
 #pragma unroll
-    for (int i = 0; i < kPieceRows / 16; ++i) {
-      const u32* w = words_ + kPiece * kPieceWords + 4 * i;
-      asm volatile(
-          "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4}; // %5" ::"r"(
-              first + i * 16 * kLineBytes),
-          "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "n"(kPiece)
-          : "memory");
-    }
+    for (int i = 0; i < kPieceSide / kStripRows; ++i)
+      store_matrices<true, kPiece>(staging_[buffer_][i].rows[row][slot],
+                                   words_ + kPiece * kPieceWords + 4 * i);
   }
 
-  // Ordinary stores, because they can stop at any row, as a group does.
-  __device__ __forceinline__ void write_staged() {
-    const int row = threadIdx.x % 128 / 8, slot = threadIdx.x % 8 ^ row % 8;
-#pragma unroll
-    for (int down = 0; down < kPieceRows; down += 16) {
-      const uint4 chunk = staging_[buffer_][down + row][slot];
-      if (down < own_rows_left_) *reinterpret_cast<uint4*>(to_) = chunk;
-      to_ += 16 * terms_.out.row_stride;
-    }
-    own_rows_left_ -= kPieceRows;
-  }
-
-  const Terms& terms_;
-  const int columns_;
+  const Writer writer_;
   Staging& staging_;
+  const int warp_ = uniform(warp_in_group());
   const int id_;
   float alpha_, bias_[2];     // of the tile being multiplied
   u32 words_[kTileRows / 4];  // the tile before it, rounded
-  Out* to_;
-  int rows_left_ = 0, own_rows_left_ = 0, piece_ = 0, buffer_ = 0;
+  int group_, row_, column_, rows_left_ = 0, piece_ = 0, buffer_ = 0;
 };
 
-// The same stores at once, for a main loop that leaves no registers spare.
-template <class Terms, int kTileRows>
-class ImmediateEpilogue {
- public:
-  __device__ __forceinline__ ImmediateEpilogue(const Terms& terms, int columns, Staging& staging,
-                                               int id)
-      : terms_(terms), columns_(columns), staging_(staging), id_(id) {}
+// For upright sums, where each warp holds whole strips and so needs no other. It takes few
+// registers, and can run while a batch is in flight.
+template <class Writer>
+class UprightEpilogue {
+  using Out = typename Writer::Output;
 
-  __device__ __forceinline__ void prepare(const Work&, int) {}
+ public:
+  static constexpr bool kTakesEarly = true;
+
+  __device__ __forceinline__ UprightEpilogue(const Writer& writer, Staging& staging, int)
+      : writer_(writer), staging_(staging) {}
+
+  __device__ __forceinline__ void prepare(const Work& work, Part) {
+    alpha_ = writer_.terms.of(work.group).alpha;
+  }
   __device__ __forceinline__ void advance() {}
-  __device__ __forceinline__ void finish() {}
+  __device__ __forceinline__ void finish() { TensorMap::wait_for_stores(); }
 
   template <class Sums>
-  __device__ __forceinline__ void take(const Sums& sums, const Work& work, int column) {
-    DeferredEpilogue<Terms, kTileRows> once(terms_, columns_, staging_, id_);
-    once.prepare(work, column);
-    once.take(sums, work, column);
-    sync_warpgroup(id_);  // the last tile may have ended in the buffer that this one starts in
-    once.finish();
+  __device__ __forceinline__ void take(const Sums& sums, const Work& work, Part part) {
+    const int column = work.column + part.column;
+    TensorMap::wait_for_stores();
+    __syncwarp();
+    if (alpha_ == 1.0f && !writer_.terms.bias.data) {
+      stage(sums, [](float sum, int, int) { return sum; });
+    } else {
+      const auto group = writer_.terms.of(work.group);
+      float biases[kBlockColumns / 32];  // the warp holds each once
+#pragma unroll
+      for (int i = 0; i < kBlockColumns / 32; ++i)
+        biases[i] =
+            group.bias(0, min(column + i * 32 + int(threadIdx.x % 32), writer_.columns - 1));
+      stage(sums, [&](float sum, int j, int e) {
+        return alpha_ * sum + __shfl_sync(kAllLanes, biases[j / 4], Accumulator::n(j % 4, e));
+      });
+    }
+    TensorMap::publish_shared();
+    __syncwarp();
+    const int down = part.row + warp_ * kStripRows;
+#pragma unroll 1
+    for (int across = 0; across < part.extent; across += kPieceSide) {
+      writer_.write(staging_[across / kPieceSide][warp_], work.group, work.row + down,
+                    column + across, work.rows - down);
+    }
   }
 
  private:
-  const Terms& terms_;
-  const int columns_;
+  template <class Sums, class Adjust>
+  __device__ __forceinline__ void stage(const Sums& sums, Adjust adjust) {
+    const int lane = threadIdx.x % 32;
+    unrolled<kBlockColumns / 16>([&](auto sixteen) {
+      constexpr int kAt = decltype(sixteen)::value;
+      u32 words[4];
+      unrolled<4>([&](auto word) {
+        constexpr int i = 4 * kAt + decltype(word)::value;
+        words[i % 4] = round_pair<Out>(adjust(sums.template value<2 * i>(), i / 2, 0),
+                                       adjust(sums.template value<2 * i + 1>(), i / 2, 1));
+      });
+      Strip& strip = staging_[kAt / 4][warp_];
+      store_matrices<false>(strip.rows[lane % 16][(kAt % 4 * 2 + lane / 16) ^ lane % 8], words);
+    });
+  }
+
+  const Writer writer_;
   Staging& staging_;
-  const int id_;
+  const int warp_ = uniform(warp_in_group());
+  float alpha_;
 };
 
 // For everything else: any type, any strides, and c. It writes straight from the sums.
-template <class Terms, int kTileRows>
+template <class Writer, int kLongestPart, bool kUpright>
 class DirectEpilogue {
-  static constexpr int kBatch = 32;  // reads in flight; c may be out, so they precede the writes
+  // Reads in flight; c may be out, so they precede the writes. Totals leave fewer registers.
+  static constexpr int kBatch = kUpright ? 16 : 32;
 
  public:
-  __device__ __forceinline__ DirectEpilogue(const Terms& terms, int columns, Staging&, int)
-      : terms_(terms), columns_(columns) {}
+  static constexpr bool kTakesEarly = false;
 
-  __device__ __forceinline__ void prepare(const Work&, int) {}
+  __device__ __forceinline__ DirectEpilogue(const Writer& writer, Staging&, int)
+      : writer_(writer) {}
+
+  __device__ __forceinline__ void prepare(const Work&, Part) {}
   __device__ __forceinline__ void advance() {}
   __device__ __forceinline__ void finish() {}
 
   template <class Sums>
-  __device__ __forceinline__ void take(const Sums& sums, const Work& work, int first_column) {
-    const auto group = terms_.of(work.group);
+  __device__ __forceinline__ void take(const Sums& sums, const Work& work, Part part) {
+    const auto group = writer_.terms.of(work.group);
 #pragma unroll 1
-    for (int first_row = 0; first_row < work.rows; first_row += 2 * kBatch) {
+    for (int first_n = 0; first_n < part.extent; first_n += 2 * kBatch) {
       float values[kBatch];
-      unrolled<kTileRows / 2 / kBatch>([&](auto batch) {
+      unrolled<kLongestPart / 2 / kBatch>([&](auto batch) {
         constexpr int kFirst = decltype(batch)::value * kBatch;
-        if (first_row != 2 * kFirst) return;
+        if (first_n != 2 * kFirst) return;
         unrolled<kBatch>([&](auto i) {
           values[decltype(i)::value] = sums.template value<kFirst + decltype(i)::value>();
         });
@@ -170,9 +195,10 @@ class DirectEpilogue {
       const auto for_each = [&](auto visit) {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          const int row = first_row + Accumulator::n(i / 4, i % 2);
-          const int column = first_column + Accumulator::m(i / 2 % 2);
-          if (row < work.rows && column < columns_) visit(values[i], work.row + row, column);
+          const int m = Accumulator::m(i / 2 % 2), n = first_n + Accumulator::n(i / 4, i % 2);
+          const int row = part.row + (kUpright ? m : n);
+          const int column = work.column + part.column + (kUpright ? n : m);
+          if (row < work.rows && column < writer_.columns) visit(values[i], work.row + row, column);
         }
       };
       for_each([&](float& value, int row, int column) { value = group.value(row, column, value); });
@@ -181,6 +207,5 @@ class DirectEpilogue {
   }
 
  private:
-  const Terms& terms_;
-  const int columns_;
+  const Writer writer_;
 };

@@ -1,19 +1,18 @@
 """The FP8 form of the "hopper" implementation: how it sums, its variants, and what it declines."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from te_runtime.core.arch import Arch
 from te_runtime.core.dtypes import DType
 from te_runtime.core.layout import round_up
 from te_runtime.ops.grouped import hopper
-from te_runtime.ops.grouped.hopper import HopperProduct, Pipeline, is_loadable, variant
+from te_runtime.ops.grouped.hopper import HopperProduct, Pipeline, is_loadable
 from te_runtime.ops.grouped.operand import Codes
 from te_runtime.ops.grouped.problem import Problem, Scales
 from te_runtime.ops.grouped.schedule import add_schedule
 from te_runtime.ops.quantize.sources import block_shift
 from te_runtime.steps.program import Builder
 from te_runtime.steps.step import (
-    Algorithm,
     Argument,
     TensorMaps,
     View,
@@ -24,17 +23,9 @@ from te_runtime.steps.step import (
 _STEP = 128  # the depth of one stage, and of a block of scales
 _MOST_SCALE_SLOTS = 8
 _SCALE_ROWS_AHEAD = 512  # the slots must hold this many rows' work, to cover a load's latency
-
-# Promotion takes a second set of sums. With 256 rows that leaves no registers to hold results in
-# while the next tile is multiplied.
-_PROMOTING_VARIANTS = (
-    variant(128, 2, 16),
-    variant(128, 2, 8),
-    variant(128, 1, 16),
-    variant(256, 2, 8),
-    variant(256, 2, 16),
-    variant(256, 1, 8),
-)
+_MOST_CACHED_STRIDE = 16  # between the scales of rows
+# A product with fewer columns, or fewer rows in a group, would not win back a copy of its scales.
+_MANY_COLUMNS, _MANY_ROWS = 1024, 128
 
 
 def refusal(lhs: Codes, rhs: Codes, arch: Arch) -> str | None:
@@ -62,9 +53,22 @@ def loadable(builder: Builder, codes: Codes) -> Codes:
 
 
 def plan(builder: Builder, problem: Problem, offset: int) -> None:
-    config = _variants(problem)[0].config
+    config, problem = hopper.VARIANTS[0].config, _with_scales_turned(builder, problem)
     schedule = add_schedule(builder, problem, offset, config["tile_rows"])
     builder.add(HopperFp8Product(problem, schedule.table, schedule.counter, *config.values()))
+
+
+def _with_scales_turned(builder: Builder, problem: Problem) -> Problem:
+    """Each step reads one scale of every row. From long rows, those would overflow the L1 cache."""
+    scales = problem.lhs_scales
+    if not (scales and scales.block == (1, _STEP)) or problem.ragged_depth:
+        return problem
+    is_large = problem.columns >= _MANY_COLUMNS and problem.rows >= _MANY_ROWS * problem.groups
+    if not is_large or scales.values.strides[1] <= _MOST_CACHED_STRIDE:
+        return problem
+    turned = scales.values.mT
+    copy = builder.stage(turned, turned.shape, "each step then reads its scales in one run")
+    return replace(problem, lhs_scales=Scales.of(copy.mT, scales.block))
 
 
 def _summing(problem: Problem) -> str:
@@ -72,10 +76,6 @@ def _summing(problem: Problem) -> str:
     if any(scales and scales.block[1] for scales in (problem.lhs_scales, problem.rhs_scales)):
         return "kBlocks"
     return "kFast" if problem.fast_accum else "kPromoted"
-
-
-def _variants(problem: Problem) -> tuple[Algorithm, ...]:
-    return hopper.VARIANTS if _summing(problem) == "kFast" else _PROMOTING_VARIANTS
 
 
 def _scales_argument(scales: Scales | None) -> Argument:
@@ -95,10 +95,6 @@ class HopperFp8Product(HopperProduct):
         return f"{super().__str__()}, {how[_summing(self.problem)]}"
 
     @property
-    def variants(self) -> tuple[Algorithm, ...]:
-        return _variants(self.problem)
-
-    @property
     def _operands(self) -> tuple[View, View]:
         lhs, rhs = self.problem.lhs.slice(0, 0, 1), self.problem.rhs
         return lhs, rhs.slice(0, 0, 1) if self.problem.ragged_depth else rhs
@@ -109,13 +105,17 @@ class HopperFp8Product(HopperProduct):
     def _pipeline(self) -> Pipeline:
         p, summing = self.problem, _summing(self.problem)
         by_column = bool(p.rhs_scales and p.rhs_scales.block[0] == 1)
-        slot_bytes = 4 * (self.tile_rows + (hopper.BLOCK_COLUMNS if by_column else 4))
+        by_row = bool(p.lhs_scales and p.lhs_scales.block[0])
+        slot_bytes = 4 * (
+            (self.tile_rows if by_row else 4) + (hopper.BLOCK_COLUMNS if by_column else 4)
+        )
         least = _SCALE_ROWS_AHEAD // self.tile_rows if summing == "kBlocks" else 1
         stages, spare = divmod(hopper.FREE_BYTES - least * slot_bytes, self._stage_bytes)
-        slots = min(least + spare // slot_bytes, _MOST_SCALE_SLOTS) if summing == "kBlocks" else 1
+        even = (least + spare // slot_bytes) // 2 * 2  # two warps fill them in turn
+        slots = min(even, _MOST_SCALE_SLOTS) if summing == "kBlocks" else 1
         return Pipeline(
             stages,
-            instantiate("Fp8", p.rhs.dtype, f"Summing::{summing}", by_column, slots),
+            instantiate("Fp8", p.rhs.dtype, f"Summing::{summing}", by_row, by_column, slots),
             slots * slot_bytes,
         )
 

@@ -15,16 +15,17 @@ class Loader {
     for (Work work; (work = shared_.queue.pop(in_queue, 1)).rows;) {
       const int rows =
           Config::kAcrossLines ? Config::kTileRows : ceil_div(work.rows, kLoadGrain) * kLoadGrain;
-      const int depth = Config::steps(work) * Config::kStepDepth;
+      const int steps = Config::steps(work);
       // The maps of a ragged depth have an axis that moves their origin to the group's start.
       // Steps line up with the group's end, so what the first has too much lies below zero,
       // where the copy engine gives zeros in place of the previous group.
-      int first = Config::kAcrossLines ? work.depth - depth : 0;
-      if constexpr (Config::kRaggedDepth && Config::kFp8) {  // one padded matrix holds all groups
-        first = max(work.origin, 0);
+      int k = Config::kAcrossLines ? work.depth - steps * Config::kStepDepth : 0;
+      if constexpr (Config::kPadded) {
+        k = max(work.origin, 0) + (steps - 1) * Config::kStepDepth;
         work.group = work.origin = min(work.origin, 0);
       }
-      for (int k = first; k < first + depth; k += Config::kStepDepth, at.advance()) {
+      constexpr int kStride = Config::kPadded ? -Config::kStepDepth : Config::kStepDepth;
+      for (int step = 0; step < steps; ++step, k += kStride, at.advance()) {
         shared_.ring.wait_empty(at);
         Barrier& arrived = shared_.ring.full[at.slot];
         arrived.arrive_expecting((kBlockColumns + rows) * kLineBytes);
@@ -36,14 +37,13 @@ class Loader {
 
  private:
   __device__ __forceinline__ void load_rhs(u8* to, Barrier& arrived, const Work& work, int k) {
-    const int column = work.column + rank_ * kBlockColumns;
     if constexpr (Config::kRhsDepthMajor) {
-      rhs_.load(to, arrived, {k, column, work.group});
+      rhs_.load(to, arrived, {k, work.column, work.group});
     } else {
       const int outer = Config::kAcrossLines ? work.origin : work.group;
 #pragma unroll
       for (int panel = 0; panel < kBlockColumns / kPanelSide; ++panel) {
-        rhs_.load(to + panel * kPanelBytes, arrived, {column + panel * kPanelSide, k, outer});
+        rhs_.load(to + panel * kPanelBytes, arrived, {work.column + panel * kPanelSide, k, outer});
       }
     }
   }
@@ -72,18 +72,20 @@ class Loader {
   const int rank_;
 };
 
-// By one warp.
+// By each of Config::kScaleWarps warps, which fill the slots in turn.
 template <class Config, class Terms>
-__device__ __forceinline__ void load_scales(Shared<Config>& shared, const Terms& terms,
-                                            int columns) {
+__device__ __forceinline__ void load_scales(Shared<Config>& shared, const Terms& terms, int columns,
+                                            int index) {
+  static_assert(Config::Format::kSlots % Config::kScaleWarps == 0, "a slot has one writer");
   Cursor<WorkQueue<Config::kBlocks>::kSlots> in_queue;
   typename Config::Scales::At at;
-  for (Work work; (work = shared.queue.pop(in_queue, kAllLanes)).rows;) {
-    const int column = work.column + rank_in_cluster() * kBlockColumns;
-    const int first = Config::kRaggedDepth ? work.origin / Config::kStepDepth : 0;
-    const int end = first + (Config::kBlockScales ? Config::steps(work) : 1);
+  for (Work work; (work = shared.queue.pop_in_warp(in_queue)).rows;) {
+    const int steps = Config::kBlockScales ? Config::steps(work) : 1;
 #pragma unroll 1
-    for (int step = first; step < end; ++step)
-      shared.scales.push(at, terms.lhs, terms.rhs, work, column, columns, step);
+    for (int done = 0; done < steps; ++done, at.advance()) {
+      if (at.slot % Config::kScaleWarps != index) continue;
+      const int step = Config::kPadded ? work.origin / Config::kStepDepth + steps - 1 - done : done;
+      shared.scales.push(at, terms.lhs, terms.rhs, work, columns, step);
+    }
   }
 }

@@ -13,17 +13,17 @@ struct Wide {
   template <class Lhs>
   using Rhs = Lhs;
   static constexpr Summing kSumming = Summing::kFast;
-  static constexpr bool kByColumn = false;
+  static constexpr bool kByRow = false, kByColumn = false;
   static constexpr int kSlots = 1;
 };
 
-// kColumns: whether rhs has a scale for each column, not one for all of a block's.
-template <class RhsElement, Summing kHow, bool kColumns, int kSlotCount>
+// kRows and kColumns: whether the scales can differ among a block's rows, and among its columns.
+template <class RhsElement, Summing kHow, bool kRows, bool kColumns, int kSlotCount>
 struct Fp8 {
   template <class Lhs>
   using Rhs = RhsElement;
   static constexpr Summing kSumming = kHow;
-  static constexpr bool kByColumn = kColumns;
+  static constexpr bool kByRow = kRows, kByColumn = kColumns;
   static constexpr int kSlots = kSlotCount;
 };
 
@@ -47,72 +47,90 @@ struct WithScales : Terms {
   OperandScales lhs, rhs;
 };
 
-// The scales of a tile, for one step or for all.
-template <int kTileRows, bool kByColumn>
-struct alignas(16) TileScales {
-  float rows[kTileRows];  // in an order that gives a thread its next four with one load
-  float columns[kByColumn ? kBlockColumns : 4];
-
-  __device__ __forceinline__ static int place(int row) {
-    return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+// One thread's scales for its values in an Accumulator. Along M and along N they either differ
+// from line to line, or are one value.
+template <bool kAlongM, bool kAlongN>
+class SumScales {
+ public:
+  __device__ __forceinline__ SumScales(const float* of_m, const float* of_n)
+      : of_n_(reinterpret_cast<const float4*>(of_n) + threadIdx.x % 4) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h)
+      of_m_[h] = of_m[kAlongM ? Accumulator::m(h) : 0] * (kAlongN ? 1.0f : *of_n);
   }
 
-  // Starts the copies, in one warp. They are single words, so scales may lie in any order.
-  // Outside the tile, and in a tile with nothing to sum, the scales are zero.
-  __device__ __forceinline__ void fetch(const OperandScales& lhs, const OperandScales& rhs,
-                                        const Work& work, int first_column, int all_columns,
-                                        int step) {
-    const int lane = threadIdx.x % 32;
-    const bool sums = work.origin >= 0;
-    const float *of_rows = lhs.first(work.group, step), *of_columns = rhs.first(work.group, step);
-#pragma unroll 4
-    for (int down = 0; down < kTileRows; down += 32) {
-      const int row = down + lane;
-      copy(rows[down + place(lane)], of_rows + lhs.offset(work.row + row), sums && row < work.rows);
+  __device__ __forceinline__ SumScales times(float factor) const {
+    SumScales result = *this;
+    for (float& scale : result.of_m_) scale *= factor;
+    return result;
+  }
+
+  template <int kIndex>
+  __device__ __forceinline__ float of() const {
+    const float of_m = of_m_[kIndex / 2 % 2];
+    if constexpr (kAlongN) {
+      const float4 four = of_n_[kIndex / 8 * 4];
+      const float values[] = {four.x, four.y, four.z, four.w};
+      return of_m * values[kIndex / 4 % 2 * 2 + kIndex % 2];
+    } else {
+      return of_m;
     }
-#pragma unroll
-    for (int column = lane; column - lane < (kByColumn ? kBlockColumns : 1); column += 32) {
-      if (!kByColumn && lane > 0) break;
-      const int line = first_column + column;
-      copy(columns[column], of_columns + rhs.offset(line), sums && line < all_columns);
-    }
+  }
+
+  // Where a line along N has its scale, so that a thread gets its next four with one load.
+  __device__ __forceinline__ static int place(int n) {
+    return n / 16 * 16 + n % 8 / 2 * 4 + n / 8 % 2 * 2 + n % 2;
   }
 
  private:
-  // `from` is read only if it exists.
-  __device__ __forceinline__ static void copy(float& to, const float* from, bool exists) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&to)),
-                 "l"(from), "r"(exists ? 4 : 0)
-                 : "memory");
+  const float4* of_n_;
+  float of_m_[2];
+};
+
+// The scales of a tile, for one step or for all.
+template <class Format, int kTileRows>
+struct alignas(16) TileScales {
+  static constexpr bool kByRow = Format::kByRow, kByColumn = Format::kByColumn;
+  static constexpr bool kUpright = Format::kSumming != Summing::kFast;
+  using OfSums = Choose<kUpright, SumScales<kByRow, kByColumn>, SumScales<kByColumn, kByRow>>;
+
+  float rows[kByRow ? kTileRows : 4];
+  float columns[kByColumn ? kBlockColumns : 4];
+
+  __device__ __forceinline__ OfSums of(Part part) const {
+    const float *down = rows + kByRow * part.row, *across = columns + kByColumn * part.column;
+    return kUpright ? OfSums(down, across) : OfSums(across, down);
   }
 };
 
-// One thread's view of a TileScales.
-template <class Scales, bool kByColumn>
-class SumScales {
+// One warp's copy of the scales of kCount lines, on their way to shared memory. They are read word
+// by word, so they may lie in any order. Those past the last of `lines` are zero.
+template <int kCount>
+class FetchedScales {
  public:
-  __device__ __forceinline__ SumScales(const Scales& scales, int consumer)
-      : rows_(reinterpret_cast<const float4*>(scales.rows) + threadIdx.x % 4) {
+  __device__ __forceinline__ FetchedScales(const OperandScales& scales, int group, int step,
+                                           int first_line, int lines) {
+    const int lane = threadIdx.x % 32, line = first_line + lane;
+    const int left = lane < kCount ? lines - lane : 0;
+    const int block = 1u << int(scales.line_shift);
+    const i64 jump = scales.values.row_stride * (block == 1 ? 32 : 1);
+    const float* from = scales.first(group, step) + scales.offset(line);
 #pragma unroll
-    for (int h = 0; h < 2; ++h)
-      columns_[h] = scales.columns[kByColumn ? consumer * kMmaWidth + Accumulator::m(h) : 0];
+    for (int i = 0; i < kEach; ++i) {
+      if (i > 0 && ((line + 32 * i) & (block - 1)) < 32) from += jump;  // it is in a new block
+      values_[i] = 32 * i < left ? __ldg(from) : 0.0f;
+    }
   }
 
-  // Of the Accumulator's value with that index.
-  template <int kIndex>
-  __device__ __forceinline__ float of() const {
-    constexpr int kWithin = kIndex / 4 % 2 * 2 + kIndex % 2;
-    const float4 four = rows_[kIndex / 8 * 4];
-    const float row = kWithin == 0   ? four.x
-                      : kWithin == 1 ? four.y
-                      : kWithin == 2 ? four.z
-                                     : four.w;
-    return row * columns_[kByColumn ? kIndex / 2 % 2 : 0];
+  __device__ __forceinline__ void store(float* to, int place) const {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      if (threadIdx.x % 32 < kCount) to[32 * i + place] = values_[i];
   }
 
  private:
-  const float4* rows_;
-  float columns_[2];
+  static constexpr int kEach = (kCount + 31) / 32;
+  float values_[kEach];
 };
 
 struct NoScales {
@@ -134,33 +152,44 @@ struct Scaled {
   }
 };
 
+template <class Sums, class Scales>
+__device__ __forceinline__ Scaled<Sums, Scales> scaled(const Sums& sums, Scales scales) {
+  return {sums, scales};
+}
+
 // Scales travel in a ring of their own: one slot for each step under kBlocks, else for each tile.
 template <class Format, int kTileRows>
 class ScaleRing {
-  using Slot = TileScales<kTileRows, Format::kByColumn>;
-
  public:
+  using Slot = TileScales<Format, kTileRows>;
   using At = Cursor<Format::kSlots>;
 
-  __device__ __forceinline__ void init(u32 reading_warps) { ring_.init(reading_warps, 32); }
+  __device__ __forceinline__ void init(u32 reading_warps) { ring_.init(reading_warps); }
 
-  template <class... Arguments>
-  __device__ __forceinline__ void push(At& at, const Arguments&... arguments) {
+  // By one warp. The scales travel while it waits for the slot. Outside the tile, and in a tile
+  // with nothing to sum, they are zero.
+  __device__ __forceinline__ void push(At at, const OperandScales& lhs, const OperandScales& rhs,
+                                       const Work& work, int all_columns, int step) {
+    const bool sums = work.origin >= 0;
+    const FetchedScales<Slot::kByRow ? kTileRows : 1> rows(lhs, work.group, step, work.row,
+                                                           sums ? work.rows : 0);
+    const FetchedScales<Slot::kByColumn ? kBlockColumns : 1> columns(
+        rhs, work.group, step, work.column, sums ? all_columns - work.column : 0);
+    const int lane = threadIdx.x % 32, along_n = Slot::OfSums::place(lane);
     ring_.wait_empty(at);
-    slots_[at.slot].fetch(arguments...);
-    ring_.full[at.slot].arrive_after_copies();
-    at.advance();
-  }
-
-  __device__ __forceinline__ SumScales<Slot, Format::kByColumn> front(At at, int consumer) const {
-    ring_.wait_full(at);
-    return {slots_[at.slot], consumer};
-  }
-
-  __device__ __forceinline__ void pop(At& at) {
+    rows.store(slots_[at.slot].rows, Slot::kUpright ? lane : along_n);
+    columns.store(slots_[at.slot].columns, Slot::kUpright ? along_n : lane);
     __syncwarp();
-    if (threadIdx.x % 32 == 0) ring_.empty[at.slot].arrive();
-    at.advance();
+    if (lane == 0) ring_.full[at.slot].arrive();
+  }
+
+  __device__ __forceinline__ u32 next(At& at) const { return ring_.next_full(at); }
+  __device__ __forceinline__ const Slot& operator[](u32 slot) const { return slots_[slot]; }
+
+  // By each warp that reads.
+  __device__ __forceinline__ void release(u32 slot) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) ring_.empty[slot].arrive();
   }
 
  private:

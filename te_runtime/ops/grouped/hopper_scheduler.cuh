@@ -14,7 +14,8 @@ struct alignas(16) Work {
   i32 origin, depth;  // the range that is summed
 };
 
-template <int kTileRows, int kTileColumns, bool kRaggedDepth>
+// A group's tiles have a multiple of kGrain rows, except for the last.
+template <int kTileRows, int kTileColumns, int kGrain, bool kRaggedDepth>
 struct Scheduler {
   const SpanTable& table;
   const Extents& extents;
@@ -35,11 +36,11 @@ struct Scheduler {
       work.depth = span.size;
     } else {
       // Tiles of nearly equal height, since a low one would wait for its weights.
-      const u32 grains = ceil_div<u32>(span.size, kMmaGrain), each = grains / down,
+      const u32 grains = ceil_div<u32>(span.size, kGrain), each = grains / down,
                 taller = grains % down;
-      const i32 first = (at.y * each + min(at.y, taller)) * kMmaGrain;
+      const i32 first = (at.y * each + min(at.y, taller)) * kGrain;
       work.row = span.start + first;
-      work.rows = min(i32(each + (at.y < taller)) * kMmaGrain, span.size - first);
+      work.rows = min(i32(each + (at.y < taller)) * kGrain, span.size - first);
     }
     // An empty sum is one step outside the tensors, which loads as zeros.
     if (span.group == kSpare || work.depth == 0) work.origin = -1, work.depth = 1;
@@ -84,14 +85,21 @@ class WorkQueue {
     return work;
   }
 
-  // Called by the given lanes of a warp, lane 0 among them.
+  // This block's share of the next tile. Called by the given lanes of a warp, lane 0 among them.
   __device__ __forceinline__ Work pop(Cursor<kSlots>& at, u32 lanes) {
     ring_.wait_full(at);
-    const Work work = slots_[at.slot];
+    Work work = slots_[at.slot];
+    work.column += rank_in_cluster() * kBlockColumns;
     __syncwarp(lanes);
     if (threadIdx.x % 32 == 0) ring_.empty[at.slot].arrive_in(0);
     at.advance();
     return work;
+  }
+
+  __device__ __forceinline__ Work pop_in_warp(Cursor<kSlots>& at) {
+    const Work w = pop(at, kAllLanes);
+    return {uniform(w.group),  uniform(w.row),    uniform(w.rows),
+            uniform(w.column), uniform(w.origin), uniform(w.depth)};
   }
 
  private:

@@ -1,4 +1,5 @@
-// Loads by the tensor memory accelerator. Elements outside the tensor arrive as zeros.
+// Copies by the tensor memory accelerator. Elements outside the tensor load as zeros, and are not
+// stored.
 #pragma once
 #include "hopper_barrier.cuh"
 
@@ -27,6 +28,25 @@ struct alignas(64) TensorMap {
           "h"(u16((1 << kBlocks) - 1))
           : "memory");
     }
+  }
+
+  // Starts to copy the box at `from`, whose writers must have called publish_shared.
+  __device__ __forceinline__ void store(const void* from, int3 at) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];\n"
+        "cp.async.bulk.commit_group;" ::"l"(this),
+        "r"(shared_address(from)), "r"(at.x), "r"(at.y), "r"(at.z)
+        : "memory");
+  }
+
+  // Makes this thread's writes to shared memory visible to the copy engine.
+  __device__ __forceinline__ static void publish_shared() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+
+  // Until this thread's stores have read their shared memory.
+  __device__ __forceinline__ static void wait_for_stores() {
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
   }
 };
 

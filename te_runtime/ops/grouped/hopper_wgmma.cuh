@@ -15,11 +15,20 @@ constexpr int kBlockColumns = kConsumers * kMmaWidth;
 constexpr int kPanelSide = 64;
 constexpr int kPanelBytes = kPanelSide * kLineBytes;
 
+// A place in shared memory as a descriptor's low word: its address and the distance between panels,
+// in units of 16 bytes.
+struct SharedLines {
+  u32 word;
+
+  __device__ __forceinline__ explicit SharedLines(const void* start)
+      : word(uniform(shared_address(start) % (1 << 18) >> 4) | (kPanelBytes >> 4) << 16) {}
+};
+
 template <bool kDepthMajor>
 class SharedOperand {
  public:
-  __device__ __forceinline__ explicit SharedOperand(const void* start)
-      : low_(shared_address(start) % (1 << 18) >> 4 | (kPanelBytes >> 4) << 16) {}
+  __device__ __forceinline__ SharedOperand(SharedLines lines, u32 first_line)
+      : low_(lines.word + first_line * (kLineBytes >> 4)) {}
 
   __device__ __forceinline__ u64 descriptor(int slice) const {
     constexpr u64 kEightLines = u64(8 * kLineBytes >> 4) << 32, kSwizzle128 = 1ull << 62;
@@ -28,7 +37,7 @@ class SharedOperand {
   }
 
  private:
-  u32 low_;  // the start address and the distance between panels, in units of 16 bytes
+  u32 low_;
 };
 
 // An instruction names each of its accumulators, and needs half as many as its N.
@@ -84,14 +93,15 @@ struct Accumulator {
   __device__ __forceinline__ static void declare() { asm volatile(".reg .f32 d<128>;"); }
 
   __device__ __forceinline__ static int m(int h) {
-    return threadIdx.x / 32 % 4 * 16 + h * 8 + threadIdx.x % 32 / 4;
+    return warp_in_group() * 16 + h * 8 + threadIdx.x % 32 / 4;
   }
   __device__ __forceinline__ static int n(int j, int e) { return j * 8 + threadIdx.x % 4 * 2 + e; }
 
   // Starts values = a * b for one slice of depth, or += if `add`.
   template <class A, class B, int kN, bool kADepthMajor, bool kBDepthMajor>
-  __device__ __forceinline__ void multiply(SharedOperand<kADepthMajor> a,
-                                           SharedOperand<kBDepthMajor> b, int slice, bool add) {
+  __device__ __forceinline__ static void multiply(SharedOperand<kADepthMajor> a,
+                                                  SharedOperand<kBDepthMajor> b, int slice,
+                                                  bool add) {
     static_assert(sizeof(A) == 2 || (kADepthMajor && kBDepthMajor), "FP8 cannot be transposed");
     if constexpr (is_same<A, bf16>) {
       TE_WGMMA_ANY_N("k16.f32.bf16.bf16", ", %3, %4")
@@ -123,25 +133,42 @@ struct Accumulator {
   }
 
   template <int kIndex>
-  __device__ __forceinline__ float value() const {
+  __device__ __forceinline__ static float value() {
     float result;
     asm volatile("mov.f32 %0, d%1;" : "=f"(result) : "n"(kIndex));
     return result;
   }
+
+  // Lets the compiler use the registers for other things until here.
+  template <int kN>
+  __device__ __forceinline__ static void discard() {
+    unrolled<kN / 2>(
+        [](auto i) { asm volatile("mov.f32 d%0, 0f00000000;" ::"n"(decltype(i)::value)); });
+  }
+
+  // In assembly, or the compiler would copy the value and put the addition off.
+  template <int kIndex>
+  __device__ __forceinline__ static void add_to(float& total, float scale) {
+    asm volatile("fma.rn.f32 %0, d%2, %1, %0;" : "+f"(total) : "f"(scale), "n"(kIndex));
+  }
 };
 
-// Calls visit(Constant<n>) for the least n in (kAbove, kMost] that is a multiple of kMmaGrain
-// and holds `rows`.
-template <int kAbove, int kMost, class Visit>
-__device__ __forceinline__ void with_mma_size(int rows, Visit visit) {
-  if constexpr (kMost - kAbove == kMmaGrain) {
+// The share of a block's tile that one Accumulator holds: its corner, and its extent along N.
+struct Part {
+  int row, column, extent;
+};
+
+// Calls visit(Constant<n>) for the least multiple n of kGrain, up to kMost, that holds `rows`.
+template <int kGrain, int kMost, int kAbove = 0, class Visit>
+__device__ __forceinline__ void with_multiple(int rows, Visit visit) {
+  if constexpr (kMost - kAbove == kGrain) {
     visit(Constant<kMost>{});
   } else {
-    constexpr int kMiddle = (kAbove + kMost) / 2 / kMmaGrain * kMmaGrain;
+    constexpr int kMiddle = (kAbove + kMost) / 2 / kGrain * kGrain;
     if (rows > kMiddle) {
-      with_mma_size<kMiddle, kMost>(rows, visit);
+      with_multiple<kGrain, kMost, kMiddle>(rows, visit);
     } else {
-      with_mma_size<kAbove, kMiddle>(rows, visit);
+      with_multiple<kGrain, kMiddle, kAbove>(rows, visit);
     }
   }
 }

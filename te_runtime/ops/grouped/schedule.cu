@@ -99,6 +99,5 @@ __global__ void __launch_bounds__(kThreads)
       own.start == a.start && a.start == b.start && a.first_tile == b.first_tile;
   const bool same = own.size == a.size && a.size == b.size && (own.size == 0 || same_place);
   checked_alpha[group] = same ? alpha.get(group) : __uint_as_float(0x7fffffffu);
-  if (padding)
-    own.start = a.first_tile * padding, own.size = ceil_div<i64>(a.size, padding) * padding;
+  if (padding) own.start = a.first_tile * padding, own.size = a.size;
 }

@@ -94,7 +94,7 @@ class MatchGroups(Kernel):
         memory[self.alpha][...] = np.where(same, alpha, np.nan)
         if self.provenance.padded:
             own[:, 1] = first[:, 3] * GROUP_PADDING
-            own[:, 2] = -(-first[:, 2] // GROUP_PADDING) * GROUP_PADDING
+            own[:, 2] = first[:, 2]
 
     def launch(self, arch: Arch) -> Launch:
         p = self.provenance

@@ -38,6 +38,20 @@ __device__ __forceinline__ void prefetch_row(const Matrix<T>& from, i64 row, int
   }
 }
 
+// A thread's own kHeld items in shared memory, so that no barrier is needed.
+template <class Item>
+struct Own {
+  Item* all;
+
+  __device__ __forceinline__ Item& operator[](int slot) const {
+    return all[slot * blockDim.x + threadIdx.x];
+  }
+  template <class Next>
+  __device__ __forceinline__ Own<Next> followed_by() const {
+    return {reinterpret_cast<Next*>(all + kHeld * blockDim.x)};
+  }
+};
+
 template <bool kWhole>
 struct Chunk {
   int number, columns;
@@ -61,6 +75,17 @@ struct Chunk {
                                        Pack<T> (&packs)[kHeld]) const {
     for_each([&](int slot, int column, int count) {
       packs[slot] = from.template read<kWhole>(0, row, column, count);
+    });
+  }
+
+  // Starts to copy this thread's 16-bit packs of a whole row to shared memory.
+  template <class T>
+  __device__ __forceinline__ void fetch(const Matrix<T>& from, i64 row, Own<Pack<T>> to) const {
+    for_each([&](int slot, int column, int) {
+      const u32 address = __cvta_generic_to_shared(&to[slot]);
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address),
+                   "l"(from.data + row * from.row_stride + column)
+                   : "memory");
     });
   }
 
@@ -134,46 +159,66 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 || !kWhole ? 2 : 
 }
 
 // A block takes one chunk of every `strides`-th row, and keeps its share of gamma's and beta's
-// gradients in registers until the end. kCentred makes it LayerNorm.
-template <class T, class G, bool kCentred, bool kWhole>
+// gradients in registers until the end. kCentred makes it LayerNorm. With kAhead a row is one
+// chunk, and the next row travels to shared memory meanwhile.
+template <class T, class G, bool kCentred, bool kWhole, bool kAhead>
 __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 || !kWhole ? 1 : 2)
     normalize_gradient(Matrix<T> x, Matrix<T> grad, const float* mu, const float* rsigma,
                        Affine<G> affine, i64 rows, i64 columns, Matrix<T> dx, float* dgamma_shares,
                        float* dbeta_shares) {
-  const int chunks = Chunk<kWhole>::count(columns), strides = gridDim.x / chunks;
+  const int chunks = kAhead ? 1 : Chunk<kWhole>::count(columns), strides = gridDim.x / chunks;
   const Chunk<kWhole> own = {int(blockIdx.x % chunks), int(columns)};
   float dgamma[kHeld][kPack] = {}, dbeta[kHeld][kPack] = {};
   Pack<T> xs[kHeld], grads[kHeld];
   const float share = 1.0f / float(columns);
-  // The rows that stream by would push gamma out of the L1 cache. Each thread keeps its own packs.
-  __shared__ Pack<G> gammas[kHeld][kMostThreads];
+  // The rows that stream by would push gamma out of the L1 cache.
+  extern __shared__ uint4 memory[];
+  const Own<Pack<G>> gammas = {reinterpret_cast<Pack<G>*>(memory)};
+  const auto next_xs = gammas.template followed_by<Pack<T>>();
+  const auto next_grads = next_xs.template followed_by<Pack<T>>();
+  float next_mean, next_factor;
+  const auto fetch = [&](i64 row) {
+    if (row >= rows) return;
+    next_mean = kCentred ? mu[row] : 0.0f, next_factor = rsigma[row];
+    if constexpr (kAhead) {
+      own.fetch(x, row, next_xs);
+      own.fetch(grad, row, next_grads);
+    } else if (kWhole && own.number == 0) {
+      prefetch_row(x, row, columns);
+      prefetch_row(grad, row, columns);
+    }
+  };
   const auto keep_gamma = [&](const Chunk<kWhole>& chunk) {
     chunk.for_each([&](int slot, int column, int count) {
-      gammas[slot][threadIdx.x] = affine.gamma.template read<kWhole>(0, 0, column, count);
+      gammas[slot] = affine.gamma.template read<kWhole>(0, 0, column, count);
     });
   };
+  fetch(blockIdx.x / chunks);
   keep_gamma(own);
   int side = 0;
   for (i64 row = blockIdx.x / chunks; row < rows; row += strides, side ^= 1) {
-    const float mean = kCentred ? mu[row] : 0.0f, factor = rsigma[row];
+    const float mean = next_mean, factor = next_factor;
     // Calls visit(e, normalized x, its gradient) for a pack. Past the row's end the gradient is 0.
     const auto for_each_element = [&](int slot, auto visit) {
-      const typename Affine<G>::Columns learned = {
-          gammas[slot][threadIdx.x], {}, float(affine.gamma_offset)};
+      const typename Affine<G>::Columns learned = {gammas[slot], {}, float(affine.gamma_offset)};
 #pragma unroll
       for (int e = 0; e < kPack; ++e) {
         visit(e, (xs[slot].get(e) - mean) * factor, grads[slot].get(e) * learned.scale(e));
       }
     };
-    if (kWhole && own.number == 0 && row + strides < rows) {
-      prefetch_row(x, row + strides, columns);
-      prefetch_row(grad, row + strides, columns);
+    if constexpr (kAhead) {
+      asm volatile("cp.async.wait_all;" ::: "memory");
+      own.for_each(
+          [&](int slot, int, int) { xs[slot] = next_xs[slot], grads[slot] = next_grads[slot]; });
     }
+    fetch(row + strides);
     float sums[1 + kCentred] = {};
     for (int step = 1; step <= chunks; ++step) {  // its own chunk last, which stays in registers
       const Chunk<kWhole> chunk = {(own.number + step) % chunks, int(columns)};
-      chunk.load(x, row, xs);
-      chunk.load(grad, row, grads);
+      if constexpr (!kAhead) {
+        chunk.load(x, row, xs);
+        chunk.load(grad, row, grads);
+      }
       if (chunks > 1) keep_gamma(chunk);
       chunk.for_each([&](int slot, int, int) {
         for_each_element(slot, [&](int, float normalized, float t) {

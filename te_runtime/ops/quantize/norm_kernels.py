@@ -101,12 +101,13 @@ class NormGradientRows(Kernel):
 
     def launch(self, arch: Arch) -> Launch:
         s = self.source
-        flags = bool(s.mu), _is_whole(s, self.grad, self.dx)
-        entry = instantiate("normalize_gradient", s.dtype, s.affine.gamma.dtype, *flags)
+        whole, gamma = _is_whole(s, self.grad, self.dx), s.affine.gamma.dtype
+        ahead = whole and s.dtype.size == 2 and _chunks(s) == 1
+        entry = instantiate("normalize_gradient", s.dtype, gamma, bool(s.mu), whole, ahead)
+        shared = _threads(s) * _COLUMNS_PER_THREAD * (gamma.size + 2 * s.dtype.size * ahead)
         arguments = (
             *(matrix_argument(s.x), matrix_argument(self.grad), s.mu, s.rsigma, s.affine.argument),
             *(*s.shape, matrix_argument(self.dx), self.dgamma_shares, self.dbeta_shares),
         )
-        return Launch(
-            _SOURCE, entry, self.dgamma_shares.shape[0] * _chunks(s), _threads(s), arguments
-        )
+        blocks = self.dgamma_shares.shape[0] * _chunks(s)
+        return Launch(_SOURCE, entry, blocks, _threads(s), arguments, shared)

@@ -114,6 +114,27 @@ def test_edges(device, mode, sizes, rows, k, n):
     Layer(mode, sizes, rows, k, n, device).check(out_dtype="f32")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("mode", "fast_accum"),
+    [("current", True), ("rowwise", False), ("block_1d", False), ("block_2d", False)],
+)
+def test_many_tiles_for_each_block_and_every_height(mode, fast_accum):
+    """The rings of stages and scales then run on from tile to tile, for many laps."""
+    sizes = [16 * i + i % 3 for i in range(1, 25)]
+    Layer(mode, sizes, sum(sizes) + 70, 400, 2048, "cuda").check(fast_accum=fast_accum)
+
+
+def test_long_rows_of_block_scales_are_transposed_first(device):
+    sizes, recipe = [150, 131], ter.QuantizerSet.create("block_2d", n_groups=2)
+    x = ter.quantize(spread_rows(1, 290, 2200, sizes, device), recipe.x, group_sizes=sizes)
+    w = ter.quantize(spread_stack(2, (2, 2200, 1024), device), recipe.kernel)
+    plan = ter.plan_grouped_gemm(x, w, sizes)
+    assert "transpose lhs_scale" in plan.explain()
+    expected = grouped_product(values_of(x, False, sizes), values_of(w, True), sizes)
+    assert_groups_close(plan(x, w, sizes), expected, sizes)
+
+
 def test_a_thousand_groups(device):
     Layer("current", [0, 1, 2, 1] * 256, 1030, 16, 16, device).check()
 

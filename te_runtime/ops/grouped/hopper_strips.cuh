@@ -1,0 +1,57 @@
+// 16-bit results on their way from shared memory to the output, a strip for each warp at a time.
+#pragma once
+#include "groups.cuh"
+#include "hopper_tma.cuh"
+#include "hopper_wgmma.cuh"
+
+constexpr int kStripRows = 16;
+constexpr int kPieceSide = 64;  // a warpgroup's four strips make a square piece
+
+// Row r keeps its chunk c in slot c ^ r % 8, which is the copy engine's swizzle.
+struct Strip {
+  uint4 rows[kStripRows][kLineBytes / 16];
+};
+using Staging = Strip[2][kPieceSide / kStripRows];
+
+// Four 8 x 8 matrices from a warp's registers. Each lane names one of their rows.
+// Calls with different tags cannot be merged into one that would index registers at run time.
+template <bool kTranspose, int kTag = 0>
+__device__ __forceinline__ void store_matrices(uint4& row, const u32* words) {
+#define TE_STMATRIX(how)                                                                \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" how                                      \
+               ".shared.b16 [%0], {%1, %2, %3, %4}; // %5" ::"r"(shared_address(&row)), \
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "n"(kTag)    \
+               : "memory")
+  if constexpr (kTranspose) {
+    TE_STMATRIX(".trans");
+  } else {
+    TE_STMATRIX("");
+  }
+}
+
+template <class Terms, bool kMatrixForEachGroup>
+struct StripWriter {
+  using Output = typename Terms::Output;
+
+  const Terms& terms;
+  const TensorMap& map;
+  int columns;
+
+  // By one warp. The copy engine takes whole strips, and ordinary stores the end of a group.
+  __device__ __forceinline__ void write(const Strip& strip, int group, int row, int column,
+                                        int rows) const {
+    const int lane = threadIdx.x % 32, matrix = kMatrixForEachGroup ? group : 0;
+    if (rows >= kStripRows) {
+      if (lane == 0) map.store(&strip, {column, row, matrix});
+      return;
+    }
+    const int chunk = lane % 8, first = column + chunk * kPack;
+#pragma unroll 1
+    for (int done = 0; done < rows; done += 4) {
+      const int down = done + lane / 8;
+      const uint4 values = strip.rows[down][chunk ^ down % 8];
+      if (down < rows && first < columns)
+        *reinterpret_cast<uint4*>(terms.out.at(matrix, row + down, first)) = values;
+    }
+  }
+};
