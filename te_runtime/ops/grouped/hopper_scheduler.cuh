@@ -89,9 +89,13 @@ class WorkQueue {
   __device__ __forceinline__ Work pop(Cursor<kSlots>& at, u32 lanes) {
     ring_.wait_full(at);
     Work work = slots_[at.slot];
-    work.column += rank_in_cluster() * kBlockColumns;
+    // An arrival in another block can overtake reads that queue behind global loads, and the slot
+    // would be refilled under them. This is always true, but makes it wait for every word.
+    const bool has_arrived = ((work.group + 1) | work.row | work.rows | work.column |
+                              (work.origin + 1) | work.depth) >= 0;
     __syncwarp(lanes);
-    if (threadIdx.x % 32 == 0) ring_.empty[at.slot].arrive_in(0);
+    if (threadIdx.x % 32 == 0 && has_arrived) ring_.empty[at.slot].arrive_in(0);
+    work.column += rank_in_cluster() * kBlockColumns;
     at.advance();
     return work;
   }

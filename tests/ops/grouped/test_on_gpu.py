@@ -164,6 +164,18 @@ def test_device_sizes_are_clamped_in_fp8(mode, ragged, sizes, clamped):
     np.testing.assert_array_equal(result, product(clamped))
 
 
+@pytest.mark.parametrize("algorithm", [0, 4])
+def test_tiles_of_different_depths_while_scales_crowd_the_loads(algorithm):
+    """A warp that read its tile too late would take another's, and write nothing or hang."""
+    sizes = np.random.default_rng(0).integers(1, 500, 48).tolist()
+    q = ter.Quantizer("e4m3", "block_1d", n_groups=len(sizes))
+    x = ter.quantize(normal(1, (sum(sizes), 2048), "bf16", "cuda"), q, group_sizes=sizes)
+    on_device = ter.asarray(np.array(sizes, np.int32), device="cuda")
+    plan = ter.plan_grouped_gemm(x, x, on_device, ragged="k", out_dtype="f16", algorithm=algorithm)
+    first = plan(x, x, on_device)
+    assert all((plan(x, x, on_device) == first).all() for _ in range(200))
+
+
 def test_the_last_fp8_expert_lies_beyond_2_to_the_31():
     import cupy
 
