@@ -125,6 +125,13 @@ SAMPLES = {
     "norm gradient": sample(
         NormGradient(False), x=matrix(BF16), grad=matrix(BF16), gamma=ROW, mu=ROW, rsigma=ROW
     ),
+    "norm gradient of long rows": sample(
+        NormGradient(False),
+        **dict.fromkeys(("x", "grad"), matrix(BF16, 64, 16384)),
+        gamma=Layout.of((16384,), F32),
+        mu=ROW,
+        rsigma=ROW,
+    ),
     "sum of partials": sample(
         GemmReduceScatter(MATMUL, implementation="ring", size=4, rank=0),
         lhs=matrix(BF16),

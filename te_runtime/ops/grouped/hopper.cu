@@ -28,8 +28,7 @@ __device__ __forceinline__ void consume(Shared<Config>& shared, const Terms& ter
   constexpr bool kUpright = Config::kUpright;
   using Staged =
       Choose<kUpright, UprightEpilogue<Writer>, DeferredEpilogue<Writer, Config::kTileRows>>;
-  using Direct = DirectEpilogue<Writer, kUpright ? kBlockColumns : Config::kTileRows, kUpright>;
-  using Epilogue = Choose<Config::kStaged, Staged, Direct>;
+  using Epilogue = Choose<Config::kStaged, Staged, DirectEpilogue<Writer, Config>>;
   using MainLoop = Choose<kUpright, Promoter<Config, Epilogue>, Consumer<Config, Epilogue>>;
   Epilogue epilogue({terms, out, columns}, shared.staging[index], index);
   MainLoop(shared, epilogue, index).run();

@@ -182,6 +182,7 @@ class HopperProduct(Kernel):
         )
         shared = pipeline.stages * self._stage_bytes + pipeline.scale_bytes + _FIXED_SHARED_BYTES
         tiles = most_tiles(p, self.tile_rows) * ceil_div(p.columns, BLOCK_COLUMNS * self.cluster)
+        # The kernel takes a map of the output even where it uses none.
         out = TensorMaps(self._out, ((1, _STRIP_ROWS, _PANEL),)) if self._staged else rhs
         extents = (p.rows, p.columns, p.depth, self.band)
         return Launch(

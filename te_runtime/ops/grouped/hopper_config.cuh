@@ -10,7 +10,8 @@ constexpr int kLoadGrain = 32;  // rows of lhs are loaded in multiples of this
 // Groups divide the rows or, with kRaggedDepth, the depth. lhs is [rows, depth] in memory, and rhs
 // either way. Only a ragged depth of 16-bit operands is kAcrossLines: both are [depth, lines].
 // FP8 cannot be read so. Its ragged depth is kPadded: one matrix holds all groups, each filled up
-// to whole steps with zeros. Those are taken backwards, so the partial step always comes first.
+// to whole steps with zeros. Those are taken backwards, so that the partial step comes first, as it
+// does across lines. Consumer skips that step's empty slices.
 template <class Element, int kRows, int kBlocksInCluster, int kStageCount, bool kRagged,
           bool kRhsDepth, bool kStage, class OperandFormat>
 struct Config {

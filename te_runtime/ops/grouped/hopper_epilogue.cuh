@@ -1,8 +1,6 @@
-// Writing a warpgroup's sums. The epilogues are all used in the same way:
-//
-//   prepare(work, part);  for each step of the main loop: advance();  take(sums, work, part);
-//
-// and finish() at the end.
+// Writing a warpgroup's sums. A main loop calls prepare() before each tile, take() for each part of
+// it, and finish() at the end. Consumer also calls advance() in each step. Promoter gives a part to
+// an epilogue that kTakesEarly while the next is being multiplied.
 #pragma once
 #include "hopper_scales.cuh"
 #include "hopper_strips.cuh"
@@ -15,8 +13,6 @@ class DeferredEpilogue {
   static constexpr int kPieces = kTileRows / kPieceSide, kPieceWords = kPieceSide / 4;
 
  public:
-  static constexpr bool kTakesEarly = false;
-
   __device__ __forceinline__ DeferredEpilogue(const Writer& writer, Staging& staging, int id)
       : writer_(writer), staging_(staging), id_(id) {}
 
@@ -109,7 +105,6 @@ class UprightEpilogue {
   __device__ __forceinline__ void prepare(const Work& work, Part) {
     alpha_ = writer_.terms.of(work.group).alpha;
   }
-  __device__ __forceinline__ void advance() {}
   __device__ __forceinline__ void finish() { TensorMap::wait_for_stores(); }
 
   template <class Sums>
@@ -118,7 +113,7 @@ class UprightEpilogue {
     TensorMap::wait_for_stores();
     __syncwarp();
     if (alpha_ == 1.0f && !writer_.terms.bias.data) {
-      stage(sums, [](float sum, int, int) { return sum; });
+      stage(sums, part.extent, [](float sum, int, int) { return sum; });
     } else {
       const auto group = writer_.terms.of(work.group);
       float biases[kBlockColumns / 32];  // the warp holds each once
@@ -126,7 +121,7 @@ class UprightEpilogue {
       for (int i = 0; i < kBlockColumns / 32; ++i)
         biases[i] =
             group.bias(0, min(column + i * 32 + int(threadIdx.x % 32), writer_.columns - 1));
-      stage(sums, [&](float sum, int j, int e) {
+      stage(sums, part.extent, [&](float sum, int j, int e) {
         return alpha_ * sum + __shfl_sync(kAllLanes, biases[j / 4], Accumulator::n(j % 4, e));
       });
     }
@@ -142,10 +137,11 @@ class UprightEpilogue {
 
  private:
   template <class Sums, class Adjust>
-  __device__ __forceinline__ void stage(const Sums& sums, Adjust adjust) {
+  __device__ __forceinline__ void stage(const Sums& sums, int columns, Adjust adjust) {
     const int lane = threadIdx.x % 32;
     unrolled<kBlockColumns / 16>([&](auto sixteen) {
       constexpr int kAt = decltype(sixteen)::value;
+      if (kAt * 16 >= kPieceSide && columns == kPieceSide) return;
       u32 words[4];
       unrolled<4>([&](auto word) {
         constexpr int i = 4 * kAt + decltype(word)::value;
@@ -164,10 +160,12 @@ class UprightEpilogue {
 };
 
 // For everything else: any type, any strides, and c. It writes straight from the sums.
-template <class Writer, int kLongestPart, bool kUpright>
+template <class Writer, class Config>
 class DirectEpilogue {
+  static constexpr bool kUpright = Config::kUpright;
+  static constexpr int kLongestPart = kUpright ? kBlockColumns : Config::kTileRows;
   // Reads in flight; c may be out, so they precede the writes. Totals leave fewer registers.
-  static constexpr int kBatch = kUpright ? 16 : 32;
+  static constexpr int kBatch = !kUpright ? 32 : Config::Format::kByColumn ? 8 : 16;
 
  public:
   static constexpr bool kTakesEarly = false;

@@ -104,7 +104,8 @@ struct alignas(16) TileScales {
 };
 
 // One warp's copy of the scales of kCount lines, on their way to shared memory. They are read word
-// by word, so they may lie in any order. Those past the last of `lines` are zero.
+// by word, so they may lie in any order. Those past the last of `lines` are zero. A block has
+// one line, or at least 32.
 template <int kCount>
 class FetchedScales {
  public:

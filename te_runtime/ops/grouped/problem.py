@@ -6,6 +6,8 @@ from typing import Self
 import numpy as np
 
 from te_runtime.core.dtypes import DType, HostArray
+from te_runtime.core.grouping import GROUP_PADDING
+from te_runtime.core.layout import round_up
 from te_runtime.steps.matmul import host_product
 from te_runtime.steps.spans import SPARE
 from te_runtime.steps.step import Argument, Memory, View, matrix_argument
@@ -126,6 +128,8 @@ class Problem:
             if not self.ragged_depth:
                 self.zero(memory, ragged)
             return
+        if self.provenance and self.provenance.padded:  # the kernel may multiply the padding
+            ragged = slice(ragged.start, round_up(ragged.stop, GROUP_PADDING))
         rows, depth = (slice(None), ragged) if self.ragged_depth else (ragged, slice(None))
         lhs = memory[self.lhs][group, rows, depth].astype(np.float32)
         rhs = memory[self.rhs][group, :, depth].astype(np.float32)

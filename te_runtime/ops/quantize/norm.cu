@@ -179,8 +179,8 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 || !kWhole ? 1 : 
   float next_mean, next_factor;
   const auto fetch = [&](i64 row) {
     if (row >= rows) return;
-    next_mean = kCentred ? mu[row] : 0.0f, next_factor = rsigma[row];
     if constexpr (kAhead) {
+      next_mean = kCentred ? mu[row] : 0.0f, next_factor = rsigma[row];
       own.fetch(x, row, next_xs);
       own.fetch(grad, row, next_grads);
     } else if (kWhole && own.number == 0) {
@@ -193,11 +193,12 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 || !kWhole ? 1 : 
       gammas[slot] = affine.gamma.template read<kWhole>(0, 0, column, count);
     });
   };
-  fetch(blockIdx.x / chunks);
+  if (kAhead) fetch(blockIdx.x / chunks);
   keep_gamma(own);
   int side = 0;
   for (i64 row = blockIdx.x / chunks; row < rows; row += strides, side ^= 1) {
-    const float mean = next_mean, factor = next_factor;
+    const float mean = kAhead ? next_mean : kCentred ? mu[row] : 0.0f;
+    const float factor = kAhead ? next_factor : rsigma[row];
     // Calls visit(e, normalized x, its gradient) for a pack. Past the row's end the gradient is 0.
     const auto for_each_element = [&](int slot, auto visit) {
       const typename Affine<G>::Columns learned = {gammas[slot], {}, float(affine.gamma_offset)};
