@@ -45,7 +45,7 @@ def sweep(
     ranks: int | Communicator | None = None,
     implementations: Any = None,
     peers: Any = tuple(PEERS),
-    rounds: int = 5,
+    rounds: int = 7,
     round_seconds: float = ROUND_SECONDS,
     save: Any = None,
     progress: bool = True,

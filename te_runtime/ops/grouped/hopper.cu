@@ -19,6 +19,7 @@ __device__ __forceinline__ void draw_tiles(Shared<Config>& shared, const SpanTab
   Cursor<WorkQueue<Config::kBlocks>::kSlots> at;
   while (shared.queue.push(at, [&] { return scheduler.tile(atomicAdd(next_tile, 1)); }).rows) {
   }
+  shared.queue.drain(at);
 }
 
 template <class Config, class Terms>
@@ -72,5 +73,5 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(Config::kBlocks)
     }
   }
   __syncwarp();
-  sync_cluster();  // no block leaves while another may still signal its barriers
+  sync_cluster();  // no block leaves while its copies to another may be under way
 }

@@ -114,6 +114,12 @@ struct Ring {
     full[at.slot].wait(at.parity);
   }
 
+  // The writer's last act. A block must outlive the arrivals that others send it, and the
+  // cluster's barrier does not wait for those.
+  __device__ __forceinline__ void drain(Cursor<kSlots> at) const {
+    for (int slot = 0; slot < kSlots; ++slot, at.advance()) wait_empty(at);
+  }
+
   // Waits for the slot at the cursor, and moves on.
   __device__ __forceinline__ u32 next_full(Cursor<kSlots>& at) const {
     const u32 slot = at.slot;

@@ -33,6 +33,7 @@ class Loader {
         load_lhs(shared_.stages[at.slot].lhs, arrived, work, rows, k);
       }
     }
+    shared_.ring.drain(at);
   }
 
  private:

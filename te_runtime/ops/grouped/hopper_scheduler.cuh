@@ -85,6 +85,8 @@ class WorkQueue {
     return work;
   }
 
+  __device__ __forceinline__ void drain(Cursor<kSlots> at) const { ring_.drain(at); }
+
   // This block's share of the next tile. Called by the given lanes of a warp, lane 0 among them.
   __device__ __forceinline__ Work pop(Cursor<kSlots>& at, u32 lanes) {
     ring_.wait_full(at);
