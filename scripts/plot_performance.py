@@ -33,7 +33,7 @@ def figure() -> Figure:
     picture = Figure(figsize=(11, 4.2), layout="constrained")
     left, right = picture.subplots(1, 2)
     dense, grouped = table("M\N{MULTIPLICATION SIGN}N"), table("Shape: groups")
-    columns = {"BF16": 2, "BF16, tuned": 3, "FP8": 5, "FP8, tuned": 6}
+    columns = {"BF16": 2, "BF16, searched": 4, "FP8": 6, "FP8, searched": 8}
     series = {name: [float(row[at]) for row in dense] for name, at in columns.items()}
     draw(left, "Dense", [row[0] for row in dense], series)
     columns = {"forward": 1, "input gradient": 2, "weight gradient": 3}
