@@ -211,7 +211,9 @@ def test_compiles(arch, source, entry):
     if arch.name == "sm_90":
         # The memory-bound kernels trade a few spilled words for one more resident block.
         # How many depends on the compiler's version.
-        allowed = 48 if source.parent.name == "quantize" else 0
+        # NVRTC 13.5 also spills some in the 40-register warps that fetch 1-D block scales for
+        # both operands of a grouped product. Those run eight steps ahead of the multiplication.
+        allowed = 48 if source.parent.name == "quantize" or "kBlocks, true, true" in entry else 0
         assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= allowed, report
         assert "Performance Loss" not in report  # as when wgmma instructions are serialised
 
