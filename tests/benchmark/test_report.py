@@ -7,7 +7,6 @@ import pytest
 
 import te_runtime as ter
 from te_runtime.executors import timing
-from te_runtime.executors.timing import steady_medians
 
 
 @pytest.fixture
@@ -47,7 +46,7 @@ def test_rounds_are_long_interleaved_and_shuffled(costing):
 def test_a_slow_spell_does_not_change_the_ratios():
     """It starts in the middle of the third round, so the plain medians are 1 and 2.4."""
     pace = np.array([[1, 1, 1, 1.2, 1.2], [1, 1, 1.2, 1.2, 1.2], [1, 1, 1.2, 1.2, 1.2]])
-    first, second, again = steady_medians(pace * [[1], [2], [1]])
+    first, second, again = timing.steady_medians(pace * [[1], [2], [1]])
     assert (second / first, again / first) == pytest.approx((2, 1))
 
 
