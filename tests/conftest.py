@@ -12,10 +12,13 @@ from hypothesis import HealthCheck, settings
 from te_runtime.executors.device import gpu_refusal
 from tests.support import poisoned_gpu_memory
 
-if gpu_refusal():  # compiling tiny programs takes most of the JAX tests' time
-    os.environ.setdefault(
-        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-    )
+# Compiling tiny programs takes most of the JAX tests' time.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    if gpu_refusal()
+    else "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false",
+)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]

@@ -16,6 +16,7 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from jax_job import join_jax
 
 import te_runtime as ter
 import te_runtime.jax as terj
@@ -28,8 +29,8 @@ HELD_OUT_TOKENS = 8192
 class Mixture(nnx.Module):
     """With a mesh, each of its devices holds some of the experts and some of the tokens."""
 
-    def __init__(self, mode: str, mesh: Mesh | None) -> None:
-        rngs = nnx.Rngs(0)
+    def __init__(self, mode: str, mesh: Mesh | None, seed: int) -> None:
+        rngs = nnx.Rngs(seed)
         recipe = None if mode == "bf16" else ter.QuantizerSet.create(mode)
         self.mesh = mesh
         self.router = nnx.Linear(WIDTH, EXPERTS, use_bias=False, rngs=rngs)
@@ -89,40 +90,65 @@ def step(model: Mixture, optimizer: nnx.Optimizer, key: jax.Array, tokens: int) 
     return value
 
 
-def train(mode: str, steps: int, tokens: int, shards: int = 1) -> float:
+def train(mode: str, steps: int, tokens: int, shards: int = 1, seed: int = 0) -> float:
     """The held-out loss. All modes start from the same weights and see the same batches."""
     mesh = Mesh(np.array(jax.devices()[:shards]), ("experts",)) if shards > 1 else None
-    model = Mixture(mode, mesh)
+    model = Mixture(mode, mesh, seed)
     optimizer = nnx.Optimizer(
         model, optax.adam(optax.cosine_decay_schedule(1e-2, steps)), wrt=nnx.Param
     )
     for index, key in enumerate(jax.random.split(jax.random.key(3), steps)):
         value = step(model, optimizer, key, tokens)
-        if index % max(steps // 4, 1) == 0:
+        if index % max(steps // 4, 1) == 0 and jax.process_index() == 0:
             print(f"{mode:9} step {index:4}  loss {value:.4f}")
     return float(nnx.jit(loss, static_argnums=2)(model, jax.random.key(4), HELD_OUT_TOKENS))
 
 
-def main() -> None:
+def train_each(given: argparse.Namespace, comm: ter.Communicator | None = None) -> np.ndarray:
+    """The held-out loss of each mode and seed."""
+    if comm:
+        join_jax(comm)
+    run = partial(train, steps=given.steps, tokens=given.tokens, shards=given.ranks or given.shards)
+    return np.array([[run(mode, seed=seed) for seed in range(given.seeds)] for mode in given.modes])
+
+
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=["bf16", "block_2d"])
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--tokens", type=int, default=512)
-    parser.add_argument("--shards", type=int, default=1, help="devices that share the experts")
+    parser.add_argument("--seeds", type=int, default=1, help="sets of first weights to average")
+    sharing = parser.add_mutually_exclusive_group()
+    sharing.add_argument("--shards", type=int, default=1, help="devices that share the experts")
+    sharing.add_argument("--ranks", type=int, help="processes that do, with one device each")
     given = parser.parse_args()
-    if (
-        not 0 < given.shards <= jax.device_count()
-        or EXPERTS % given.shards
-        or given.tokens % given.shards
-    ):
+    for name in ("steps", "tokens", "seeds", "shards", "ranks"):
+        if (value := getattr(given, name)) is not None and value < 1:
+            parser.error(f"--{name} is {value}; it must be at least 1")
+    name, parts = ("--ranks", given.ranks) if given.ranks else ("--shards", given.shards)
+    if EXPERTS % parts or given.tokens % parts:
+        parser.error(f"{name} must divide the {EXPERTS} experts and --tokens")
+    if given.shards > 1 and given.shards > jax.device_count():
         parser.error(
-            f"--shards must divide the {EXPERTS} experts and --tokens, and there are "
-            f"{jax.device_count()} devices; on the CPU, JAX_NUM_CPU_DEVICES makes more"
+            f"--shards is {given.shards}, and JAX has {jax.device_count()} devices; use --ranks, "
+            "or on the CPU make more with JAX_NUM_CPU_DEVICES"
         )
-    losses = {mode: train(mode, given.steps, given.tokens, given.shards) for mode in given.modes}
-    for mode, value in losses.items():
-        beside = f"  {value / losses['bf16'] - 1:+.2%}" if "bf16" in losses else ""
-        print(f"{mode:9} held-out loss {value:.4f}{beside}")
+    return given
+
+
+def main() -> None:
+    given = arguments()
+    run = partial(train_each, given)
+    table = ter.launch(run, given.ranks)[0] if given.ranks else run()
+    losses = dict(zip(given.modes, table, strict=True))
+    for mode, each in losses.items():
+        line = f"{mode:9} held-out loss {each.mean():.5f}"
+        if "bf16" in losses and mode != "bf16":
+            line += f"  {each.mean() / losses['bf16'].mean() - 1:+.2%}"
+            if given.seeds > 1:
+                excess = each / losses["bf16"] - 1
+                line += f", and {excess.min():+.2%} to {excess.max():+.2%} by seed"
+        print(line)
 
 
 if __name__ == "__main__":

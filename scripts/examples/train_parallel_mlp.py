@@ -7,13 +7,13 @@ Tokens are sharded outside the block, and the hidden features inside it.
 """
 
 import argparse
-import socket
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax_job import join_jax
 
 import te_runtime as ter
 import te_runtime.jax as terj
@@ -67,19 +67,6 @@ def train(steps=8, scaling="current"):
             weights, loss = step(weights, x, target, quantizers)
             losses.append(float(loss))
     return losses
-
-
-def join_jax(comm):
-    """Make the ranks of `ter.launch` one JAX job, with one device each."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        ports = ter.asarray(np.int32([probe.getsockname()[1]]), device=comm.device)
-    address = f"127.0.0.1:{ter.to_numpy(comm.all_gather(ports))[0]}"
-    jax.config.update("jax_num_cpu_devices", 1)
-    jax.config.update("jax_platforms", comm.device)
-    gpus = None if comm.device == "cpu" else [ports.device.id]
-    jax.distributed.initialize(
-        address, comm.size, comm.rank, gpus, "deactivate", coordinator_bind_address=address
-    )
 
 
 def on_each_rank(comm):

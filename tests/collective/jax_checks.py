@@ -1,5 +1,7 @@
 """Checks of the JAX layers and transfers that hold for any mesh, in one process or in several."""
 
+import functools
+import os
 import runpy
 
 import jax
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax_job import join_jax
 
 import te_runtime as ter
 import te_runtime.jax as terj
@@ -21,6 +24,16 @@ TOLERANCES = {None: 2e-2, "nvfp4": 0.4}
 
 def example(name):
     return runpy.run_path(str(ROOT / "scripts" / "examples" / f"{name}.py"))
+
+
+def join(comm):
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
+    if comm.device == "cpu":  # XLA's own collectives would listen at this machine's name
+        from jax._src.lib import _jax
+
+        make = _jax.make_gloo_tcp_collectives
+        _jax.make_gloo_tcp_collectives = functools.partial(make, hostname="127.0.0.1")
+    join_jax(comm)
 
 
 def normal(seed, *shape):

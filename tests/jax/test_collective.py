@@ -1,7 +1,6 @@
 """Collective layers and transfers: over ppermute in one process, and over our own plans in two."""
 
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ import te_runtime as ter
 import te_runtime.jax as terj
 from te_runtime.jax.bootstrap import mailboxes
 from tests.collective import jax_checks as checks
-from tests.collective.jax_checks import GATHER, SCATTER
+from tests.collective.jax_checks import GATHER, SCATTER, join
 from tests.collective.support import assert_near, run_checks
 
 BOTH = pytest.mark.parametrize("collective", [GATHER, SCATTER], ids=["gather", "scatter"])
@@ -165,16 +164,6 @@ def test_a_recv_that_nothing_is_sent_to(monkeypatch):
 
     runtime_tokens.clear()  # the failed call's token would fail every later one
     assert not mailboxes
-
-
-def join(comm):
-    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
-    if comm.device == "cpu":  # XLA's own collectives would listen at this machine's name
-        from jax._src.lib import _jax
-
-        make = _jax.make_gloo_tcp_collectives
-        _jax.make_gloo_tcp_collectives = functools.partial(make, hostname="127.0.0.1")
-    checks.example("train_parallel_mlp")["join_jax"](comm)
 
 
 def bootstrapped(implementation, check, *arguments):

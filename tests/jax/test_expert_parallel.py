@@ -1,0 +1,44 @@
+"""FP8 experts that are spread over two processes, which may share one GPU."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from tests.collective.jax_checks import assert_shards_near, example, join
+from tests.collective.support import run_checks
+from tests.jax.test_grouped import gradients, layer
+from tests.jax.test_grouped_fp8 import create, dense
+
+
+def sharded_experts_match_whole_ones(mode, _):
+    arguments = jax.tree.map(np.asarray, (create(mode), *layer()))
+    mesh = Mesh(np.array(jax.devices()), ("e",))
+
+    @partial(jax.shard_map, mesh=mesh, in_specs=(P("e"), P(), P("e"), P("e")), out_specs=P())
+    def sharded(quantizers, x, w, bias):
+        offset = jax.lax.axis_index("e") * len(w)
+        return jax.lax.psum(dense(quantizers, x, w, bias, group_offset=offset), "e")
+
+    ours, whole = (jax.tree.leaves(gradients(it, *arguments)) for it in (sharded, dense))
+    for result, expected in zip(ours, whole, strict=True):
+        assert_shards_near(result, np.asarray(expected, np.float64), 2e-2)
+
+
+def the_example_learns_alike(comm):
+    train = partial(example("train_moe")["train"], "delayed", steps=15, tokens=128)
+    assert train(shards=comm.size) == pytest.approx(train(), rel=0.02)
+
+
+def test_values_and_gradients(device):
+    modes = ("delayed", "rowwise", "block_2d")
+    run_checks([join, *(partial(sharded_experts_match_whole_ones, it) for it in modes)], 2, device)
+
+
+def test_the_example(device):
+    pytest.importorskip("flax")
+    pytest.importorskip("optax")
+    run_checks([join, the_example_learns_alike], 2, device)
