@@ -90,7 +90,7 @@ def _measure(problem: Collective, size: int) -> dict[str, float]:
     }
     candidates = {"single": lambda: ter.gemm(lhs, rhs, None, ((1,), (1,)), out=out)}
     candidates |= {name: _runner(each, operands) for name, each in programs.items()}
-    us, noise = microseconds(candidates, [()], rounds=11)
+    us, noise = microseconds(candidates, [()])
     sent = sum(step.sent_bytes for step in ring.steps if isinstance(step, Nccl))
     return us | {"noise": noise, "transfer": sent / LINK_RATE * 1e6}
 

@@ -119,6 +119,6 @@ def in_jax() -> None:
             )
         }
         check(*(torch.from_dlpack(call()) for call in calls.values()), 5e-3)
-        report = ter.bench(calls, rounds=5)
+        report = ter.bench(calls)
         theirs, ours = (timing.seconds * 1e6 for timing in report.timings)
         print(f"{name}: terj.ragged_dot {ours:.0f} us, XLA {theirs:.0f} us, {theirs / ours:.1f}x")

@@ -100,7 +100,7 @@ def layer() -> None:
         for call in calls.values():
             for ours, theirs in zip(call(), expected, strict=False):
                 check(torch.from_dlpack(ours), torch.from_dlpack(theirs), 0.12)
-        report = ter.bench(calls, rounds=5)
+        report = ter.bench(calls)
         bf16, *others = (timing.seconds for timing in report.timings)
         ratios = (f"{bf16 / seconds:.2f}" for seconds in others)
         table.append([name, f"{bf16 * 1e6:.0f}", *ratios, f"{report.noise:.1%}"])

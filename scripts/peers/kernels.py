@@ -98,9 +98,7 @@ def bandwidth() -> None:
     with ThreadPoolExecutor(8) as pool:  # compile side by side
         list(pool.map(lambda case: type(case[1]()), cases.values()))
     calls = {name: call for name, (_, call) in cases.items()}
-    us, noise = microseconds(
-        {"copy": device_copy(_COPY_BYTES * x.numel()), **calls}, [()], rounds=3
-    )
+    us, noise = microseconds({"copy": device_copy(_COPY_BYTES * x.numel()), **calls}, [()])
     rows = [
         [
             name,

@@ -46,16 +46,14 @@ def _ours(x: Any, w: Any, quantizers: Any) -> Any:
     return terj.dense(x, w, quantizer_set=quantizers)
 
 
-def _timed(
-    calls: Mapping[str, Callable[[], Any]], baseline: str, rounds: int
-) -> tuple[dict[str, float], float]:
+def _timed(calls: Mapping[str, Callable[[], Any]], baseline: str) -> tuple[dict[str, float], float]:
     expected = calls[baseline]()
     for name, call in calls.items():
         for ours, theirs in zip(call()[:3], expected, strict=False):
             check(
                 torch.from_dlpack(ours), torch.from_dlpack(theirs), 0.3 if "fp4" in name else 0.12
             )
-    report = ter.bench(calls, rounds=rounds)
+    report = ter.bench(calls)
     return {timing.name: timing.seconds * 1e6 for timing in report.timings}, report.noise
 
 
@@ -100,7 +98,7 @@ def dense() -> None:
     ratios = {"current": [], "delayed": []}
     for shape in sorted(SHAPES[:5], key=math.prod):
         _tune(*shape)
-        us, noise = _timed(_candidates(shape), "XLA bf16", 5)
+        us, noise = _timed(_candidates(shape), "XLA bf16")
         name, bf16 = "x".join(map(str, shape)), us["XLA bf16"]
         for mode, values in ratios.items():
             values.append(us[f"XLA {mode}"] / us[f"fast {mode}"])
@@ -141,7 +139,7 @@ def mlp() -> None:
     quantizers = terj.update_quantizers(quantizers, compiled["delayed"](*data, quantizers)[-1])
     states = {"XLA bf16": None, "delayed": quantizers}
     us, noise = _timed(
-        {name: partial(f, *data, states[name]) for name, f in compiled.items()}, "XLA bf16", 7
+        {name: partial(f, *data, states[name]) for name, f in compiled.items()}, "XLA bf16"
     )
     print(
         f"RMSNorm and SwiGLU, {tokens} tokens, {width} -> {hidden}: "

@@ -1,8 +1,6 @@
 """Checking and timing collective products, on all ranks at once."""
 
 import math
-import random
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -28,7 +26,8 @@ from te_runtime.benchmark.reference import (
 )
 from te_runtime.core.dtypes import DType, HostArray
 from te_runtime.core.scaling import ScalingMode
-from te_runtime.executors.timing import ROUND_SECONDS
+from te_runtime.executors.rounds import Rounds
+from te_runtime.executors.timing import LEAST_ROUNDS, ROUND_SECONDS, round_limits, time_interleaved
 from te_runtime.ops.collective import tunings
 from te_runtime.ops.collective.plain import share_of
 
@@ -40,7 +39,6 @@ TUNING_CHOICES: list[dict[str, Any]] = [
     *({"implementation": "pipeline", "chunks": n, "comm_sms": s} for n in (2, 4) for s in (8, 16)),
 ]
 _TN = ((1,), (1,))
-_AGAIN = "GEMM alone, again"
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ def measure(
     comm: Communicator,
     problem: Collective,
     choices: list[dict[str, Any]],
-    rounds: int,
+    rounds: int | None,
     round_seconds: float = ROUND_SECONDS,
 ) -> dict[str, Any]:
     """Seconds for the product alone, the transfer alone and each choice, on the slowest rank."""
@@ -111,26 +109,26 @@ def measure(
         facts[name] = {"choice": plan.choice, "error": error, "correct": correct}
         facts[name]["notes"] = plan.to_dict()["notes"]
     automatic = problem.plan(lhs, rhs, comm, *bias)
-    samples = _time_together(comm, {**calls, _AGAIN: alone}, rounds, round_seconds)
-    seconds = {name: statistics.median(times) for name, times in samples.items()}
+    taken = _time_together(comm, [*calls.values(), alone], rounds, round_seconds)
+    *seconds, again = taken.estimate().seconds
     return {
         **{"collective": problem.kind, "m": problem.m, "n": problem.n, "k": problem.k},
         **{"dtype": str(problem.dtype), "ranks": comm.size, "device": comm._link.hardware},
-        "meaningful": comm.device == "cuda" and not comm.shares_gpu,
+        "meaningful": _has_own_gpus(comm),
         "shares_gpu": comm.shares_gpu,
         "automatic": automatic.choice,
         "tuning_key": automatic.tuning_key,
-        "noise": abs(seconds[_AGAIN] / seconds["GEMM alone"] - 1),
+        "noise": abs(again / seconds[0] - 1),
         "timings": [
-            {"name": name, "seconds": seconds[name], "samples": samples[name], **facts[name]}
-            for name in calls
+            {"name": name, "seconds": each, "samples": samples, **facts[name]}
+            for name, each, samples in zip(calls, seconds, taken.samples, strict=False)
         ],
     }
 
 
-def tune(comm: Communicator, problem: Collective, rounds: int) -> dict[str, Any]:
+def tune(comm: Communicator, problem: Collective, rounds: int | None) -> dict[str, Any]:
     """Store the fastest choice. All ranks have the same timings, and so the same winner."""
-    if comm.device == "cpu" or comm.shares_gpu:
+    if not _has_own_gpus(comm):
         return measure(comm, problem, CHOICES, rounds) | {"stored": None}
     report = measure(comm, problem, TUNING_CHOICES, rounds)
     return report | {"stored": store_fastest(comm, report)}
@@ -164,22 +162,29 @@ def _error(
 
 
 def _time_together(
-    comm: Communicator, calls: Mapping[str, Callable[[], Any]], rounds: int, round_seconds: float
-) -> dict[str, list[float]]:
+    comm: Communicator, calls: list[Callable[[], Any]], rounds: int | None, round_seconds: float
+) -> Rounds:
     """Shuffled, interleaved rounds, in which all ranks make the same number of calls."""
 
-    def seconds(name: str, count: int) -> float:
+    def seconds(call: Callable[[], Any], count: int) -> float:
         comm.barrier()
         start = time.perf_counter()
         for _ in range(count):
-            calls[name]()
+            call()
         comm._link.drain()
         return float(max(comm._mesh.gather((time.perf_counter() - start) / count, "bench")))
 
-    once = {name: min(seconds(name, 1), seconds(name, 1)) for name in calls}
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    shuffler = random.Random(0)
-    for _ in range(rounds):
-        for name in shuffler.sample(list(calls), len(calls)):
-            samples[name].append(seconds(name, math.ceil(round_seconds / once[name])))
-    return samples
+    def timer(call: Callable[[], Any]) -> Callable[[], float]:
+        once = min(seconds(call, 1), seconds(call, 1))
+        return partial(seconds, call, math.ceil(round_seconds / once))
+
+    def agreed(goes_on: bool) -> bool:
+        return all(comm._mesh.gather(goes_on, "bench"))
+
+    if rounds is None and not _has_own_gpus(comm):  # more rounds would not give the times a meaning
+        rounds = LEAST_ROUNDS
+    return time_interleaved(list(map(timer, calls)), *round_limits(rounds), agreed=agreed)
+
+
+def _has_own_gpus(comm: Communicator) -> bool:
+    return comm.device == "cuda" and not comm.shares_gpu

@@ -7,7 +7,7 @@ from typing import Any
 
 from te_runtime.benchmark.table import render
 from te_runtime.executors.device import synchronize_all
-from te_runtime.executors.timing import ROUND_SECONDS, steady_medians, time_interleaved
+from te_runtime.executors.timing import ROUND_SECONDS, round_limits, time_interleaved, timer
 
 FORMAT_VERSION = 1
 
@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 class Timing:
     name: str
     samples: tuple[float, ...]  # seconds per call, one for each round
-    seconds: float  # their median, with the card's changes of pace from round to round taken out
+    seconds: float  # their median, with the card's changes of pace taken out
 
     @property
     def spread(self) -> float:
@@ -77,7 +77,7 @@ def _wait(result: Any) -> None:
 def bench(
     functions: Mapping[str, Callable[[], Any]],
     *,
-    rounds: int = 7,
+    rounds: int | None = None,
     round_seconds: float = ROUND_SECONDS,
     flops: float | None = None,
 ) -> Report:
@@ -89,7 +89,7 @@ def bench(
 
     Args:
         functions: by name; they take no arguments. The first is the baseline.
-        rounds: how many times each is timed. The median counts.
+        rounds: how many times each is timed. By default 7 to 42, until the times are precise.
         round_seconds: the least length of one timing.
         flops: of one call, to show TFLOP/s.
     """
@@ -98,10 +98,10 @@ def bench(
     for name, function in functions.items():
         if not callable(function):
             raise TypeError(f"functions[{name!r}] is not callable; wrap the call in a lambda")
-    if not (isinstance(rounds, int) and rounds > 0 and round_seconds > 0):
+    if not ((rounds is None or (isinstance(rounds, int) and rounds > 0)) and round_seconds > 0):
         raise ValueError(f"rounds={rounds!r} and round_seconds={round_seconds!r} must be positive")
-    calls = list(functions.values())
-    samples = time_interleaved([*calls, calls[0]], _wait, rounds, round_seconds)
-    *medians, again = steady_medians(samples)
-    timings = tuple(map(Timing, map(str, functions), map(tuple, samples), medians))
+    timers = [timer(function, _wait, round_seconds) for function in functions.values()]
+    taken = time_interleaved([*timers, timers[0]], *round_limits(rounds))
+    *medians, again = taken.estimate().seconds
+    timings = tuple(map(Timing, map(str, functions), map(tuple, taken.samples), medians))
     return Report(timings, abs(again / medians[0] - 1), flops and float(flops))

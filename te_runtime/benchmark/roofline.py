@@ -24,7 +24,7 @@ _GPU_COPY_BYTES, _CPU_COPY_BYTES = 1 << 29, 1 << 25
 class Roofline:
     """Each ceiling is measured once, when a row first needs it."""
 
-    def __init__(self, target: Target, rounds: int, round_seconds: float) -> None:
+    def __init__(self, target: Target, rounds: int | None, round_seconds: float) -> None:
         self._target, self._on_gpu = target, isinstance(target, Device)
         self._bench = partial(bench, rounds=rounds, round_seconds=round_seconds)
         self._rates: dict[str, float | None] = {}

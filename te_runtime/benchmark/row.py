@@ -1,6 +1,5 @@
 """One measured configuration, and the facts about the run that it belongs to."""
 
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,11 +91,8 @@ class Run:
     options: str = ""  # those of ter.options that change what runs
 
 
-def timed(
-    samples: Sequence[float], flops: float | None, seconds: float | None = None
-) -> dict[str, Any]:
-    """The fields that follow from each round's seconds. `seconds` is their median by default."""
-    seconds = seconds or statistics.median(samples)
+def timed(samples: Sequence[float], flops: float | None, seconds: float) -> dict[str, Any]:
+    """The fields that follow from each round's seconds, and from the time that they show."""
     return {
         "samples": tuple(samples),
         "seconds": seconds,

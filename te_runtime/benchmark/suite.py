@@ -37,7 +37,7 @@ class Method:
     target: Target
     roofline: Roofline
     peers: Sequence[str]
-    rounds: int
+    rounds: int | None
     round_seconds: float
 
 

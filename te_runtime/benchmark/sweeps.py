@@ -21,7 +21,8 @@ from te_runtime.benchmark.roofline import Roofline
 from te_runtime.benchmark.row import PEERS, Row, reason
 from te_runtime.benchmark.suite import Method
 from te_runtime.benchmark.workload import count, one_of
-from te_runtime.executors.timing import ROUND_SECONDS
+from te_runtime.executors.device import Device
+from te_runtime.executors.timing import LEAST_ROUNDS, ROUND_SECONDS
 
 MOST_ROUNDS = 100
 MOST_RANKS = 64  # to start on one machine
@@ -45,7 +46,7 @@ def sweep(
     ranks: int | Communicator | None = None,
     implementations: Any = None,
     peers: Any = tuple(PEERS),
-    rounds: int = 7,
+    rounds: int | None = None,
     round_seconds: float = ROUND_SECONDS,
     save: Any = None,
     progress: bool = True,
@@ -69,7 +70,8 @@ def sweep(
         ranks: how many to start for those, 2 by default; or a Communicator, on each of its ranks.
         implementations: of grouped or collective products.
         peers: those of "xla" and "torch" to time beside each row.
-        rounds, round_seconds: how often each row is timed, and the least length of a timing.
+        rounds: how often each row is timed. By default 7, and on a GPU more until it is precise.
+        round_seconds: the least length of a timing.
         save: paths ending in .json, .csv, .png or .svg. They are checked before measuring.
         progress: show a bar, and each failure, on stderr.
     """
@@ -113,12 +115,14 @@ def _members(ranks: Any, communicates: bool) -> int | Communicator:
 
 def _method(peers: Any, rounds: Any, round_seconds: Any) -> Method:
     names = several(peers, lambda it: one_of(it, tuple(PEERS), "one of peers"))
-    rounds = count(rounds, "rounds", MOST_ROUNDS)
+    rounds = None if rounds is None else count(rounds, "rounds", MOST_ROUNDS)
     if not (isinstance(round_seconds, Real) and 0 < float(round_seconds) <= _LONGEST_ROUND):
         raise ValueError(
             f"round_seconds is {round_seconds!r}; it must be above 0, and at most {_LONGEST_ROUND}"
         )
     target, seconds = dispatch.default_target(), float(round_seconds)
+    if rounds is None and not isinstance(target, Device):
+        rounds = LEAST_ROUNDS
     return Method(target, Roofline(target, rounds, seconds), names, rounds, seconds)
 
 

@@ -113,7 +113,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for command in (bench, tune):
         command.add_argument("sizes", nargs="*", type=_positive, metavar="M N K")
         _add_problem_options(command, several=True)
-        command.add_argument("--rounds", type=_positive, default=7, help="timings of each row")
+        command.add_argument(
+            "--rounds", type=_positive, help="timings of each row; 7 or more by default"
+        )
     _add_sweep_options(bench)
     _add_tuning_options(tune)
     _add_saved_commands(commands)

@@ -14,8 +14,7 @@ from te_runtime.core.options import options
 from te_runtime.executors.device import Device
 from te_runtime.ranks.environment import find_launcher
 
-_GPU_SIZES = ((4096, 4096, 4096), (256, 8192, 4096))
-_CPU_SIZES = ((128, 128, 128),)
+_GPU_SHAPE, _CPU_SHAPE = (4096, 4096, 4096), (128, 128, 128)
 
 
 def _problems(given: argparse.Namespace) -> dict[str, Any]:
@@ -30,8 +29,8 @@ def _problems(given: argparse.Namespace) -> dict[str, Any]:
     plain = not (given.dtype or given.scaling or given.groups or given.collective)
     if plain and dispatch.arch_of(target).family.fp8:
         axes["dtypes"] = ["bf16", "e4m3"]
-    defaults = _GPU_SIZES if isinstance(target, Device) else _CPU_SIZES
-    return axes | {"shapes": arguments.sizes(given) or defaults[: 1 if given.collective else None]}
+    default = _GPU_SHAPE if isinstance(target, Device) else _CPU_SHAPE
+    return axes | {"shapes": arguments.sizes(given) or [list(default)]}
 
 
 def run(given: argparse.Namespace) -> tuple[dict[str, Any], str]:

@@ -1,18 +1,19 @@
 """Timing candidates against each other on a card whose clock follows its power draw."""
 
 import math
-import random
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
-
 from te_runtime.executors.nvrtc import import_cupy
+from te_runtime.executors.rounds import Rounds
 
 ROUND_SECONDS = 0.03
 GRAPH_CALLS = 8
-_POLISHES = 3
+LEAST_ROUNDS, MOST_ROUNDS = 7, 42
+_PATIENCE_SECONDS = 15
+_PRECISION = 0.004  # a standard error at which two timings of one candidate agree within 2%
 
 
 def _time_calls(function: Callable[[], Any], count: int, wait: Callable[[Any], None]) -> float:
@@ -34,37 +35,43 @@ def _calls_per_round(
     return math.ceil(1.1 * seconds / each)
 
 
-def time_interleaved(
-    functions: Sequence[Callable[[], Any]],
-    wait: Callable[[Any], None],
-    rounds: int,
-    round_seconds: float = ROUND_SECONDS,
-) -> list[list[float]]:
-    """Each function's seconds per call in each round. Every round has its own shuffled order.
+def timer(
+    function: Callable[[], Any], wait: Callable[[Any], None], seconds: float = ROUND_SECONDS
+) -> Callable[[], float]:
+    """Each call of the result runs `function` for at least `seconds`, and gives one call's time.
 
     `wait` is given a call's result, and returns when all work so far has finished.
     """
-    counts = [_calls_per_round(function, round_seconds, wait) for function in functions]
-    samples: list[list[float]] = [[] for _ in functions]
-    shuffler = random.Random(0)
-    for _ in range(rounds):
-        for index in shuffler.sample(range(len(functions)), len(functions)):
-            samples[index].append(_time_calls(functions[index], counts[index], wait))
-    return samples
+    return partial(_time_calls, function, _calls_per_round(function, seconds, wait), wait)
 
 
-def steady_medians(samples: Sequence[Sequence[float]]) -> list[float]:
-    """Each function's median, after the pace that a round's samples share is divided out.
+def time_interleaved(
+    timers: Sequence[Callable[[], float]],
+    least: int = LEAST_ROUNDS,
+    most: int = MOST_ROUNDS,
+    seconds: float = _PATIENCE_SECONDS,
+    agreed: Callable[[bool], bool] = bool,
+) -> Rounds:
+    """`least` rounds, then more until the times are precise or `most` or `seconds` would pass.
 
-    A GPU at its power limit slows down by a fifth for some tenths of every second. Plain medians
-    of a few rounds would depend on how often each function happened to meet that.
+    Processes that time together pass `agreed`, which gives them all one answer to "go on?".
     """
-    times = np.array(samples)
-    medians = np.median(times, 1)
-    for _ in range(_POLISHES):
-        pace = np.median(times / medians[:, None], 0)
-        medians = np.median(times / (pace / np.median(pace)), 1)
-    return [float(median) for median in medians]
+    rounds, start = Rounds(timers), time.perf_counter()
+
+    def is_worth_another() -> bool:
+        taken, spent = len(rounds), time.perf_counter() - start
+        if spent + spent / taken > seconds:
+            return False
+        return taken < LEAST_ROUNDS or rounds.estimate().error > _PRECISION
+
+    while len(rounds) < least or (len(rounds) < most and agreed(is_worth_another())):
+        rounds.add()
+    return rounds
+
+
+def round_limits(rounds: int | None) -> tuple[int, int]:
+    """The least and the most, for a user's `rounds`."""
+    return (LEAST_ROUNDS, MOST_ROUNDS) if rounds is None else (rounds, rounds)
 
 
 def copies_to_outgrow(cache_bytes: int, problem_bytes: int) -> int:

@@ -16,8 +16,10 @@ from te_runtime.steps.step import Algorithm
 _SEMIFINALISTS = 8
 _KIND = ("ID", "TILE_ID", "CLUSTER_SHAPE_ID", "SPLITK_NUM")
 _FINALISTS = 3
-_FINAL_ROUNDS = 7
-_CONTEST_SECONDS = 2.2  # what the semifinal and the final take, in rounds of 33 ms
+_SEMIFINAL_ROUNDS = 2, 2  # the least, and the most
+_FINAL_ROUNDS = 4, 21
+_CONTEST_SECONDS = 2.6  # of a budget, kept for the semifinal and the final
+_STORING_SECONDS = 0.1
 _NOISE = 0.01  # a smaller gain does not displace the default
 
 
@@ -34,12 +36,13 @@ def autotune(spec: Spec, executable: CudaExecutable, budget: float | None) -> Al
             deadline = start + budget - _CONTEST_SECONDS
             candidates = _searched(trial, candidates, deadline)
         sound = [c for c in candidates if c is default or trial.agrees(c)]
-        rough = dict(zip(sound, trial.seconds(sound, rounds=2), strict=True))
+        rough = dict(zip(sound, trial.seconds(sound, *_SEMIFINAL_ROUNDS), strict=True))
         # The default always reaches the final, so that a lucky first round cannot displace it.
         finalists = list(
             dict.fromkeys([default, *sorted(rough, key=rough.__getitem__)[:_FINALISTS]])
         )
-        final = dict(zip(finalists, trial.seconds(finalists, _FINAL_ROUNDS), strict=True))
+        left = start + (budget or math.inf) - _STORING_SECONDS - time.monotonic()
+        final = dict(zip(finalists, trial.seconds(finalists, *_FINAL_ROUNDS, left), strict=True))
     fastest = min(final, key=final.__getitem__)
     winner = (fastest if final[fastest] < (1 - _NOISE) * final[default] else default).algorithm
     assert winner

@@ -1,5 +1,6 @@
 """Running a plan's candidates on buffers made for the purpose."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -66,6 +67,7 @@ class Trial:
         layouts = (spec.inputs | spec.outputs).values()
         self._tolerance = 0.05 if any(layout.dtype.is_fp8 for layout in layouts) else 0.01
         self._reference = self._output(default)
+        self._timers: dict[CudaExecutable, Callable[[], float]] = {}
 
     def _run(self, candidate: CudaExecutable, buffers: list[_Buffer]) -> None:
         stream = import_cupy().cuda.get_current_stream().ptr
@@ -84,19 +86,26 @@ class Trial:
         )
         return bool(np.linalg.norm(result - expected) <= self._tolerance * np.linalg.norm(expected))
 
-    def seconds(self, candidates: list[CudaExecutable], rounds: int) -> list[float]:
-        graphs = [timing.as_graph(self._calls(candidate)) for candidate in candidates]
-        replays = [replay for replay, _ in graphs]
-        samples = timing.time_interleaved(replays, lambda _: synchronize_all(), rounds)
-        return [seconds / graphs[0][1] for seconds in timing.steady_medians(samples)]
+    def seconds(
+        self, candidates: list[CudaExecutable], least: int, most: int, within: float = math.inf
+    ) -> list[float]:
+        """From `least` rounds, or up to `most` while they are imprecise and `within` lasts."""
+        for candidate in candidates:
+            if candidate not in self._timers:
+                self._timers[candidate] = self._timer(candidate, timing.GRAPH_CALLS)
+        timers = [self._timers[candidate] for candidate in candidates]
+        return timing.time_interleaved(timers, least, most, within).estimate().seconds
 
     def glance(self, candidate: CudaExecutable) -> float:
         """Its seconds, from one short timing."""
-        replay, count = timing.as_graph(self._calls(candidate), least_calls=1)
-        ((seconds,),) = timing.time_interleaved(
-            [replay], lambda _: synchronize_all(), 1, _GLANCE_SECONDS
-        )
-        return seconds / count
+        return self._timer(candidate, 1, _GLANCE_SECONDS)()
+
+    def _timer(
+        self, candidate: CudaExecutable, least_calls: int, seconds: float = timing.ROUND_SECONDS
+    ) -> Callable[[], float]:
+        replay, count = timing.as_graph(self._calls(candidate), least_calls)
+        timer = timing.timer(replay, lambda _: synchronize_all(), seconds)
+        return lambda: timer() / count
 
     def _calls(self, candidate: CudaExecutable) -> list[Callable[[], Any]]:
         return [partial(self._run, candidate, buffers) for buffers in self._sets]

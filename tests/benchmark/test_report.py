@@ -36,18 +36,29 @@ def test_times_are_per_call_and_plain_data(costing):
 
 def test_rounds_are_long_interleaved_and_shuffled(costing):
     make, log = costing
-    ter.bench({name: make(name, 1e-3) for name in "abc"}, rounds=6)
+    ter.bench({name: make(name, 1e-3) for name in "abc"}, rounds=12)
     turns = [(name, len(list(calls))) for name, calls in itertools.groupby(log)][4:]
     assert min(count for _, count in turns) >= 30
     order = "".join(name for name, _ in turns if name != "a")
     assert "bb" in order or "cc" in order  # which a fixed order never gives
 
 
-def test_a_slow_spell_does_not_change_the_ratios():
-    """It starts in the middle of the third round, so the plain medians are 1 and 2.4."""
-    pace = np.array([[1, 1, 1, 1.2, 1.2], [1, 1, 1.2, 1.2, 1.2], [1, 1, 1.2, 1.2, 1.2]])
-    first, second, again = timing.steady_medians(pace * [[1], [2], [1]])
-    assert (second / first, again / first) == pytest.approx((2, 1))
+def test_noisy_callables_get_more_rounds_unless_their_number_is_given(costing):
+    make, _ = costing
+    rng = np.random.default_rng(0)
+    steady, noisy = {"a": make("a", 0.04)}, {"a": lambda: make("a", rng.uniform(0.04, 0.05))()}
+    assert len(ter.bench(steady)["a"].samples) == 7
+    assert len(ter.bench(noisy)["a"].samples) == 42
+    assert len(ter.bench(noisy, rounds=9)["a"].samples) == 9
+
+
+def test_extra_rounds_end_before_the_time_does(costing):
+    make, _ = costing
+    rng = np.random.default_rng(0)
+    timer = timing.timer(lambda: make("a", rng.uniform(0.09, 0.1))(), lambda _: None)
+    assert len(timing.time_interleaved([timer, timer], 2, 42, seconds=1.01)) == 5
+    assert len(timing.time_interleaved([timer, timer], 2, 42, seconds=-1)) == 2
+    assert len(timing.time_interleaved([timer, timer], 2, 42, agreed=lambda _: False)) == 2
 
 
 def test_names_stay_text(costing):

@@ -41,17 +41,16 @@ def test_every_combination_has_a_row(device):
     assert ("cublaslt" in run.versions) == (device == "cuda")
 
 
-def test_a_rows_time_is_the_steady_median_of_its_rounds(monkeypatch):
-    """The row has met a slow spell in one round more than its repeat has."""
-    own, again = [1.0, 1.0, 1.2, 1.2, 1.2], [1.0, 1.0, 1.0, 1.2, 1.2]
-    monkeypatch.setattr(
-        "te_runtime.benchmark.report.time_interleaved",
-        lambda calls, *_: [own] * (len(calls) - 1) + [again],
-    )
-    (row,) = quick_sweep((48, 32, 64), dtypes="f16", layouts="NN")
-    assert row.samples == tuple(own)
-    assert row.seconds == pytest.approx(1.1, rel=0.01)
-    assert row.tflops == pytest.approx(2 * 48 * 32 * 64 / 1.1 / 1e12, rel=0.01, abs=0)
+def test_a_rows_time_comes_from_its_rounds_and_ignores_a_stall(monkeypatch):
+    def timer(*_):  # the row and its repeat share it
+        stalls = itertools.chain([9.0, 9.0], itertools.repeat(1.1))
+        return lambda: next(stalls)
+
+    monkeypatch.setattr("te_runtime.benchmark.report.timer", timer)
+    (row,) = quick_sweep((48, 32, 64), dtypes="f16", layouts="NN", rounds=7)
+    assert sorted(row.samples) == [*[1.1] * 6, 9.0]
+    assert row.seconds == pytest.approx(1.1)
+    assert row.tflops == pytest.approx(2 * 48 * 32 * 64 / 1.1 / 1e12, abs=0)
 
 
 def test_every_scaling_mode(device):

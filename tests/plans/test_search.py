@@ -137,7 +137,7 @@ class TestAgainstAModel:
             def agrees(self, candidate):
                 return candidate.algorithm.config["TILE_ID"] != 30
 
-            def seconds(self, candidates, rounds):
+            def seconds(self, candidates, *limits):
                 return [self.glance(candidate) for candidate in candidates]
 
         monkeypatch.setattr(autotune, "Trial", Trial)

@@ -16,6 +16,8 @@ from te_runtime.core.errors import UnsupportedError
 from te_runtime.core.scaling import ScalingMode
 
 _FP8_CALL = "$f8"  # in the name of cuBLASLt's FP8 custom call
+# XLA still times its candidates on random data, but does not compare their results: the sweep does.
+_GPU_OPTIONS = {"xla_gpu_autotune_level": 2}
 _RAGGED = {  # the contracted axes, lhs's ragged axis, and rhs's group axes
     "forward": (((1,), (1,)), [0], [0]),
     "dgrad": (((1,), (2,)), [0], [0]),
@@ -32,7 +34,8 @@ def prepare(task: Task) -> tuple[Entry, HostArray]:
     device, arrays = _device(task), task.arrays()
     sets = [jax.device_put(arrays, device) for _ in range(task.copies)]
     product = _product(task)  # JAX's caches may outlive the row, so this holds none of its arrays
-    program = jax.jit(lambda sets: [product(**it) for it in sets]).lower(sets).compile()
+    lowered = jax.jit(lambda sets: [product(**it) for it in sets]).lower(sets)
+    program = lowered.compile(_GPU_OPTIONS if task.device else None)
     if task.device and task.problem.dtype.is_fp8 and _FP8_CALL not in program.as_text():
         raise UnsupportedError("it did not compile this product to cuBLASLt's FP8 GEMM")
     _require_room(program, device)

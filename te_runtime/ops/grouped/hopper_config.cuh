@@ -22,7 +22,7 @@ struct Config {
   static constexpr bool kRaggedDepth = kRagged, kRhsDepthMajor = kRhsDepth, kStaged = kStage;
   static constexpr bool kFp8 = sizeof(T) == 1;
   static constexpr bool kAcrossLines = kRaggedDepth && !kFp8, kPadded = kRaggedDepth && kFp8;
-  static constexpr bool kUpright = Format::kSumming != Summing::kFast;
+  static constexpr bool kUpright = Format::kUpright;
   static constexpr int kGrain = kUpright ? kMmaWidth : kMmaGrain;
   static constexpr bool kBlockScales = Format::kSumming == Summing::kBlocks;
   static constexpr int kScaleWarps = kFp8 + kBlockScales;

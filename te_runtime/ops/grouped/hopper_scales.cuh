@@ -13,7 +13,7 @@ struct Wide {
   template <class Lhs>
   using Rhs = Lhs;
   static constexpr Summing kSumming = Summing::kFast;
-  static constexpr bool kByRow = false, kByColumn = false;
+  static constexpr bool kUpright = false, kByRow = false, kByColumn = false;
   static constexpr int kSlots = 1;
 };
 
@@ -23,6 +23,7 @@ struct Fp8 {
   template <class Lhs>
   using Rhs = RhsElement;
   static constexpr Summing kSumming = kHow;
+  static constexpr bool kUpright = kHow != Summing::kFast;  // see Promoter
   static constexpr bool kByRow = kRows, kByColumn = kColumns;
   static constexpr int kSlots = kSlotCount;
 };
@@ -91,7 +92,7 @@ class SumScales {
 template <class Format, int kTileRows>
 struct alignas(16) TileScales {
   static constexpr bool kByRow = Format::kByRow, kByColumn = Format::kByColumn;
-  static constexpr bool kUpright = Format::kSumming != Summing::kFast;
+  static constexpr bool kUpright = Format::kUpright;
   using OfSums = Choose<kUpright, SumScales<kByRow, kByColumn>, SumScales<kByColumn, kByRow>>;
 
   float rows[kByRow ? kTileRows : 4];

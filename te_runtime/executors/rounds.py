@@ -1,0 +1,92 @@
+"""Shuffled rounds of timings, and each candidate's time as they show it.
+
+A GPU at its power limit swings by up to a fifth about once a second, and hands each candidate the
+clock that the ones before it earned. So rounds are ordered to share that out, and what the
+preceding timings predict of each timing is divided out.
+"""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from te_runtime.core.dtypes import HostArray
+
+_LAGS = (1, 2)  # how many places back a timing still shows
+_SHUFFLES = 20
+_REFITS = 3
+_MAD_TO_DEVIATION = 1.48
+_OUTLIER_DEVIATIONS = 4
+
+
+class Estimate(NamedTuple):
+    seconds: list[float]  # for each candidate
+    error: float  # the standard error of a typical one, as a share
+
+
+class Rounds:
+    """Each timer times its candidate once, and gives the seconds of one call."""
+
+    def __init__(self, timers: Sequence[Callable[[], float]]) -> None:
+        self._timers, self._shuffler = timers, random.Random(0)
+        self._order: list[int] = []
+        self._successions: Counter[tuple[int, int, int]] = Counter()
+        self.samples: list[list[float]] = [[] for _ in timers]
+
+    def __len__(self) -> int:
+        return len(self.samples[0])
+
+    def add(self) -> None:
+        """One round, in the one of several random orders that repeats the fewest successions."""
+        count = len(self._timers)
+        order = min(
+            (self._shuffler.sample(range(count), count) for _ in range(_SHUFFLES)),
+            key=lambda it: sum(self._successions[each] for each in self._successions_in(it)),
+        )
+        self._successions.update(self._successions_in(order))
+        self._order += order
+        for index in order:
+            self.samples[index].append(self._timers[index]())
+
+    def _successions_in(self, order: list[int]) -> list[tuple[int, int, int]]:
+        runs = {lag: self._order[-lag:] + order for lag in _LAGS}
+        return [(lag, *it) for lag, run in runs.items() for it in zip(run, run[lag:], strict=False)]
+
+    def estimate(self) -> Estimate:
+        """Only earlier timings predict the pace. Later ones also show the candidate's own power
+        draw, and dividing that out would favour hungry kernels."""
+        logs = np.log(self.samples)
+        when = np.argsort(self._order, kind="stable").reshape(logs.shape)
+        steadied, centres = logs, np.median(logs, 1, keepdims=True)
+        for _ in range(_REFITS):
+            surprises = np.empty(logs.size)
+            surprises[when] = logs - centres
+            steadied = logs - _predicted(surprises)[when]
+            centres = _median_of_pairs(steadied)
+        free = len(self) - len(_LAGS)
+        error = _deviation(steadied - centres) / math.sqrt(free) if free > 0 else math.inf
+        return Estimate(np.exp(centres).ravel().tolist(), error)
+
+
+def _deviation(residuals: HostArray) -> float:
+    return _MAD_TO_DEVIATION * float(np.median(np.abs(residuals)))
+
+
+def _predicted(series: HostArray) -> HostArray:
+    """Each value from those before it, by least squares. A stall of the host predicts nothing."""
+    limit = _OUTLIER_DEVIATIONS * _deviation(series)
+    series = series.clip(-limit, limit)
+    series -= series.mean()
+    earlier = np.stack([np.pad(series, (lag, 0))[: series.size] for lag in _LAGS], 1)
+    prediction: HostArray = earlier @ np.linalg.lstsq(earlier, series, rcond=None)[0]
+    return prediction
+
+
+def _median_of_pairs(rows: HostArray) -> HostArray:
+    """Hodges and Lehmann's estimate: it ignores outliers, and is nearly as precise as the mean."""
+    first, second = np.triu_indices(rows.shape[1])
+    medians: HostArray = np.median(rows[:, first] + rows[:, second], 1, keepdims=True) / 2
+    return medians
