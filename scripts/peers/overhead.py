@@ -1,6 +1,7 @@
 """What a call costs beyond its arithmetic: host time, time inside jit, and memory."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def host() -> None:
 
 
 def chain() -> None:
-    """Jitted chains of 256^3 GEMMs. The long one shows the cost without that of dispatch."""
+    """Jitted chains of 256^3 GEMMs. The long ones show the cost without that of dispatch."""
     import jax
     import jax.numpy as jnp
 
@@ -56,7 +57,7 @@ def chain() -> None:
         with ter.options(jax_route=route):
             return jax.jit(run).lower(x, w).compile()
 
-    lengths = (_CHAIN, 10 * _CHAIN)
+    lengths = (_CHAIN, 5 * _CHAIN, 10 * _CHAIN)
     programs = {
         f"{name} {length}": compiled(dot, length)
         for name, dot in (("XLA", jnp.dot), ("ffi", ter.gemm))
@@ -66,13 +67,20 @@ def chain() -> None:
         programs[f"{route} {_CHAIN}"] = compiled(ter.gemm, _CHAIN, route)
     ours, theirs = (programs[f"{name} {_CHAIN}"](x, w) for name in ("ffi", "XLA"))
     check(torch.from_dlpack(ours), torch.from_dlpack(theirs), 3e-2)
-    report = ter.bench({name: lambda f=f: f(x, w) for name, f in programs.items()})
+    scratch = programs[f"ffi {_CHAIN}"].memory_analysis().temp_size_in_bytes
+    print(f"The chain of {_CHAIN} has {scratch / 2**20:.2f} MiB of scratch.")
+    _time_chains(programs, x, w)
+    print("On other inputs, for which XLA re-addresses its graphs:")
+    longest = {name: f for name, f in programs.items() if name.endswith(f" {lengths[-1]}")}
+    ballast = jnp.zeros(1 << 20)  # moves the temporaries too
+    _time_chains(longest, x + ballast[0].astype(x.dtype), w.copy())
+
+
+def _time_chains(programs: dict[str, Any], x: Any, w: Any) -> None:
+    report = ter.bench({name: partial(f, x, w) for name, f in programs.items()}, rounds=11)
     for timing in report.timings:
         route, length = timing.name.split()
         ratio = timing.seconds / report[f"XLA {length}"].seconds
         each = timing.seconds / int(length) * 1e6
         print(f"{route:16} chain of {length:3}: {each:6.2f} us a call, {ratio:.2f}x XLA's time")
-    scratch = programs[f"ffi {_CHAIN}"].memory_analysis().temp_size_in_bytes
-    print(
-        f"noise {report.noise:.1%}; the chain of {_CHAIN} has {scratch / 2**20:.2f} MiB of scratch"
-    )
+    print(f"noise {report.noise:.1%}")
