@@ -42,7 +42,8 @@ def autotune(spec: Spec, executable: CudaExecutable, budget: float | None) -> Al
             dict.fromkeys([default, *sorted(rough, key=rough.__getitem__)[:_FINALISTS]])
         )
         left = start + (budget or math.inf) - _STORING_SECONDS - time.monotonic()
-        final = dict(zip(finalists, trial.seconds(finalists, *_FINAL_ROUNDS, left), strict=True))
+        times = trial.seconds(finalists, *_FINAL_ROUNDS, left) if finalists[1:] else rough.values()
+        final = dict(zip(finalists, times, strict=True))
     fastest = min(final, key=final.__getitem__)
     winner = (fastest if final[fastest] < (1 - _NOISE) * final[default] else default).algorithm
     assert winner

@@ -54,6 +54,12 @@ def _buffers(spec: Spec, rng: np.random.Generator) -> list[_Buffer]:
     return buffers + [_Buffer(out, np.zeros(_SAMPLE, out.dtype.numpy)) for out in outputs]
 
 
+def _run(candidate: CudaExecutable, buffers: list[_Buffer], scratch: Any) -> None:
+    """No method: the timers hold it, and a cycle would keep the memory after the trial."""
+    stream = import_cupy().cuda.get_current_stream().ptr
+    candidate.run([*(buffer.address for buffer in buffers), scratch.ptr, stream])
+
+
 class Trial:
     def __init__(self, spec: Spec, default: CudaExecutable) -> None:
         rng = np.random.default_rng(0)
@@ -69,13 +75,9 @@ class Trial:
         self._reference = self._output(default)
         self._timers: dict[CudaExecutable, Callable[[], float]] = {}
 
-    def _run(self, candidate: CudaExecutable, buffers: list[_Buffer]) -> None:
-        stream = import_cupy().cuda.get_current_stream().ptr
-        candidate.run([*(buffer.address for buffer in buffers), self._scratch.ptr, stream])
-
     def _output(self, candidate: CudaExecutable) -> HostArray:
         self._out.bits.data.memset_async(0, self._out.bits.nbytes)
-        self._run(candidate, self._sets[0])
+        _run(candidate, self._sets[0], self._scratch)
         return self._out.sample()
 
     def agrees(self, candidate: CudaExecutable) -> bool:
@@ -108,4 +110,4 @@ class Trial:
         return lambda: timer() / count
 
     def _calls(self, candidate: CudaExecutable) -> list[Callable[[], Any]]:
-        return [partial(self._run, candidate, buffers) for buffers in self._sets]
+        return [partial(_run, candidate, buffers, self._scratch) for buffers in self._sets]

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import math
+import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -121,6 +122,8 @@ class TestAgainstAModel:
             lowered(pinned=name)
 
     def test_the_fastest_right_algorithm_is_stored_and_found(self, monkeypatch):
+        allowed = []
+
         class Trial:
             """Larger tiles and clusters are faster, but 30 is wrong and 29 cannot be launched."""
 
@@ -137,7 +140,8 @@ class TestAgainstAModel:
             def agrees(self, candidate):
                 return candidate.algorithm.config["TILE_ID"] != 30
 
-            def seconds(self, candidates, *limits):
+            def seconds(self, candidates, least, most, within=math.inf):
+                allowed.append(within)
                 return [self.glance(candidate) for candidate in candidates]
 
         monkeypatch.setattr(autotune, "Trial", Trial)
@@ -145,6 +149,7 @@ class TestAgainstAModel:
         spec, default = lowered()
         assert autotune.autotune(spec, default, 1e-3) == default.algorithm
         winner = autotune.autotune(spec, default, 60)
+        assert 0 < allowed[-1] < 60
         assert (winner.config["TILE_ID"], winner.config["CLUSTER_SHAPE_ID"]) == (28, 3)
         later = lowered()[1]
         assert (later.algorithm, later.chosen_by) == (winner, "tuned")
@@ -175,6 +180,17 @@ def test_a_bad_budget(budget):
     x = ter.Shape((8, 8), "f32")
     with pytest.raises(ValueError, match="positive number of seconds"):
         ter.plan_gemm(x, x).autotune(budget)
+
+
+@pytest.mark.gpu
+def test_a_trial_frees_its_memory_without_the_collector():
+    x = halves(0, (256, 256), "bf16", "cuda")
+    plan = ter.plan_gemm(x, x)
+    trial = autotune.Trial(plan._spec, plan._executable)
+    trial.seconds([plan._executable], 1, 1)
+    alive = weakref.ref(trial)
+    del trial
+    assert alive() is None
 
 
 @pytest.mark.gpu
