@@ -100,7 +100,7 @@ def train(mode: str, steps: int, tokens: int, shards: int = 1, seed: int = 0) ->
     for index, key in enumerate(jax.random.split(jax.random.key(3), steps)):
         value = step(model, optimizer, key, tokens)
         if index % max(steps // 4, 1) == 0 and jax.process_index() == 0:
-            print(f"{mode:9} step {index:4}  loss {value:.4f}")
+            print(f"{mode:9} seed {seed}  step {index:4}  loss {value:.4f}")
     return float(nnx.jit(loss, static_argnums=2)(model, jax.random.key(4), HELD_OUT_TOKENS))
 
 
@@ -122,6 +122,7 @@ def arguments() -> argparse.Namespace:
     sharing.add_argument("--shards", type=int, default=1, help="devices that share the experts")
     sharing.add_argument("--ranks", type=int, help="processes that do, with one device each")
     given = parser.parse_args()
+    given.modes = list(dict.fromkeys(given.modes))
     for name in ("steps", "tokens", "seeds", "shards", "ranks"):
         if (value := getattr(given, name)) is not None and value < 1:
             parser.error(f"--{name} is {value}; it must be at least 1")
@@ -130,7 +131,7 @@ def arguments() -> argparse.Namespace:
         parser.error(f"{name} must divide the {EXPERTS} experts and --tokens")
     if given.shards > 1 and given.shards > jax.device_count():
         parser.error(
-            f"--shards is {given.shards}, and JAX has {jax.device_count()} devices; use --ranks, "
+            f"--shards is {given.shards}, and JAX has only {jax.device_count()}; use --ranks, "
             "or on the CPU make more with JAX_NUM_CPU_DEVICES"
         )
     return given

@@ -41,4 +41,4 @@ def test_values_and_gradients(device):
 def test_the_example(device):
     pytest.importorskip("flax")
     pytest.importorskip("optax")
-    run_checks([join, the_example_learns_alike], 2, device)
+    run_checks([join, the_example_learns_alike], 2, device, timeout=180)
