@@ -49,7 +49,7 @@ _STREAM = torch.cuda.Stream()
 def microseconds(
     candidates: Candidates, sets: Sequence[Operands]
 ) -> tuple[dict[str, float], float]:
-    """Each candidate's median time on the device, and the noise of the first timed twice."""
+    """Each candidate's time on the device, and the noise of the first timed twice."""
     sets = list(sets) * math.ceil(_LEAST_GRAPH_CALLS / len(sets))
     report = ter.bench({name: _graph(f, sets) for name, f in candidates.items()})
     return {t.name: t.seconds / len(sets) * 1e6 for t in report.timings}, report.noise

@@ -70,14 +70,14 @@ def chain() -> None:
     scratch = programs[f"ffi {_CHAIN}"].memory_analysis().temp_size_in_bytes
     print(f"The chain of {_CHAIN} has {scratch / 2**20:.2f} MiB of scratch.")
     _time_chains(programs, x, w)
-    print("On other inputs, for which XLA re-addresses its graphs:")
+    print("Once XLA has updated its graphs for inputs at other addresses:")
     longest = {name: f for name, f in programs.items() if name.endswith(f" {lengths[-1]}")}
-    ballast = jnp.zeros(1 << 20)  # moves the temporaries too
+    ballast = jnp.zeros(1 << 20)  # so that the temporaries may move too
     _time_chains(longest, x + ballast[0].astype(x.dtype), w.copy())
 
 
 def _time_chains(programs: dict[str, Any], x: Any, w: Any) -> None:
-    report = ter.bench({name: partial(f, x, w) for name, f in programs.items()}, rounds=11)
+    report = ter.bench({name: partial(f, x, w) for name, f in programs.items()})
     for timing in report.timings:
         route, length = timing.name.split()
         ratio = timing.seconds / report[f"XLA {length}"].seconds

@@ -1,5 +1,6 @@
 """Two sweeps, row by row, against the noise of both."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +11,13 @@ from te_runtime.benchmark import display
 from te_runtime.benchmark.row import IDENTITY, Row, Run
 
 LEAST_NOISE = 0.02  # runs differ by this much even when the rounds within each agree
+
+
+def _doubt(row: Row) -> float:
+    """From the rounds as measured, since another run does not share their swings of the clock."""
+    count = len(row.samples)
+    error = statistics.stdev(row.samples) / math.sqrt(count) if count > 1 else 0
+    return max(row.noise or 0, 2 * error / (row.seconds or math.inf))
 
 
 @dataclass(frozen=True)
@@ -50,8 +58,7 @@ class Change:
     @property
     def noise(self) -> float | None:
         """The largest change that chance explains, as a share."""
-        doubts = [max(row.noise or 0, (row.spread or 0) / 2) for row in self._rows]
-        return max(sum(doubts), LEAST_NOISE) if doubts else None
+        return max(sum(map(_doubt, self._rows)), LEAST_NOISE) if self._rows else None
 
     @property
     def verdict(self) -> str:

@@ -1,26 +1,30 @@
 """`bench`, and the report that it returns."""
 
+import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from te_runtime.benchmark.table import render
+from te_runtime.benchmark.workload import count
 from te_runtime.executors.device import synchronize_all
 from te_runtime.executors.timing import ROUND_SECONDS, round_limits, time_interleaved, timer
 
 FORMAT_VERSION = 1
+_MOST_ROUNDS = 1000  # the estimate takes memory for every pair of rounds
 
 
 @dataclass(frozen=True)
 class Timing:
     name: str
     samples: tuple[float, ...]  # seconds per call, one for each round
-    seconds: float  # their median, with the card's changes of pace taken out
+    seconds: float  # their centre, with the card's changes of pace taken out
 
     @property
     def spread(self) -> float:
-        """The range of the rounds, as a share of the median."""
+        """The range of the rounds, as a share of `seconds`."""
         return (max(self.samples) - min(self.samples)) / self.seconds
 
 
@@ -98,10 +102,11 @@ def bench(
     for name, function in functions.items():
         if not callable(function):
             raise TypeError(f"functions[{name!r}] is not callable; wrap the call in a lambda")
-    if not ((rounds is None or (isinstance(rounds, int) and rounds > 0)) and round_seconds > 0):
-        raise ValueError(f"rounds={rounds!r} and round_seconds={round_seconds!r} must be positive")
+    rounds = None if rounds is None else count(rounds, "rounds", _MOST_ROUNDS)
+    if not (isinstance(round_seconds, Real) and 0 < float(round_seconds) < math.inf):
+        raise ValueError(f"round_seconds is {round_seconds!r}; it must be a positive number")
     timers = [timer(function, _wait, round_seconds) for function in functions.values()]
     taken = time_interleaved([*timers, timers[0]], *round_limits(rounds))
-    *medians, again = taken.estimate().seconds
-    timings = tuple(map(Timing, map(str, functions), map(tuple, taken.samples), medians))
-    return Report(timings, abs(again / medians[0] - 1), flops and float(flops))
+    *seconds, again = taken.estimate().seconds
+    timings = tuple(map(Timing, map(str, functions), map(tuple, taken.samples), seconds))
+    return Report(timings, abs(again / seconds[0] - 1), flops and float(flops))

@@ -31,8 +31,8 @@ class Row:
     implementation: str = ""
     algorithm: str = "default"  # or its index
 
-    seconds: float | None = None  # the median of the samples, as `Timing` takes it
-    spread: float | None = None  # their range, over the median; None for one round
+    seconds: float | None = None  # the centre of the samples, as `Timing` takes it
+    spread: float | None = None  # their range, over `seconds`; None for one round
     noise: float | None = None  # how far a candidate beside it, timed twice, differed from itself
     tflops: float | None = None
     roofline: float | None = None  # the roofline's time over this one

@@ -11,6 +11,7 @@ from te_runtime.benchmark.collective import KINDS
 from te_runtime.benchmark.grid import Case, Grid, workloads
 from te_runtime.benchmark.problems import EPILOGUES, LAYOUTS, PASSES
 from te_runtime.benchmark.row import PEERS
+from te_runtime.benchmark.sweeps import MOST_ROUNDS
 from te_runtime.benchmark.workload import DTYPES
 from te_runtime.core.arch import ARCH_NAMES
 from te_runtime.core.scaling import ScalingMode
@@ -130,6 +131,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         command.error("give M, N and K, or --import or --export")
     if command is tune and arguments.budget and arguments.collective:
         command.error("--budget searches one product's algorithms, so it takes no --collective")
+    if command is tune and arguments.rounds and not arguments.collective:
+        command.error("--rounds needs --collective; --budget sets how long other tuning takes")
+    if command in (bench, tune) and (arguments.rounds or 0) > MOST_ROUNDS:
+        command.error(f"--rounds is {arguments.rounds}; it must be from 1 to {MOST_ROUNDS}")
     if command is bench and (complaint := _source_clash(arguments)):
         command.error(complaint)
     if command in (explain, bench, tune) and (complaint := _clash(arguments)):

@@ -18,13 +18,14 @@ from te_runtime.core.dtypes import HostArray
 _LAGS = (1, 2)  # how many places back a timing still shows
 _SHUFFLES = 20
 _REFITS = 3
+_LEAST_TO_FIT = 4  # rounds; with fewer, one stall would move the fit and the median of pairs
 _MAD_TO_DEVIATION = 1.48
 _OUTLIER_DEVIATIONS = 4
 
 
 class Estimate(NamedTuple):
     seconds: list[float]  # for each candidate
-    error: float  # the standard error of a typical one, as a share
+    error: float  # their standard error against each other, as a share: a root mean square
 
 
 class Rounds:
@@ -59,25 +60,20 @@ class Rounds:
         """Only earlier timings predict the pace. Later ones also show the candidate's own power
         draw, and dividing that out would favour hungry kernels."""
         logs = np.log(self.samples)
+        centres = np.median(logs, 1, keepdims=True)
+        if len(self) < _LEAST_TO_FIT:
+            return Estimate(np.exp(centres).ravel().tolist(), math.inf)
         when = np.argsort(self._order, kind="stable").reshape(logs.shape)
-        steadied, centres = logs, np.median(logs, 1, keepdims=True)
         for _ in range(_REFITS):
             surprises = np.empty(logs.size)
             surprises[when] = logs - centres
-            steadied = logs - _predicted(surprises)[when]
-            centres = _median_of_pairs(steadied)
-        free = len(self) - len(_LAGS)
-        error = _deviation(steadied - centres) / math.sqrt(free) if free > 0 else math.inf
-        return Estimate(np.exp(centres).ravel().tolist(), error)
-
-
-def _deviation(residuals: HostArray) -> float:
-    return _MAD_TO_DEVIATION * float(np.median(np.abs(residuals)))
+            centres, errors = _median_of_pairs(logs - _predicted(surprises)[when])
+        return Estimate(np.exp(centres).ravel().tolist(), math.sqrt(np.mean(errors**2)))
 
 
 def _predicted(series: HostArray) -> HostArray:
     """Each value from those before it, by least squares. A stall of the host predicts nothing."""
-    limit = _OUTLIER_DEVIATIONS * _deviation(series)
+    limit = _OUTLIER_DEVIATIONS * _MAD_TO_DEVIATION * np.median(np.abs(series))
     series = series.clip(-limit, limit)
     series -= series.mean()
     earlier = np.stack([np.pad(series, (lag, 0))[: series.size] for lag in _LAGS], 1)
@@ -85,8 +81,14 @@ def _predicted(series: HostArray) -> HostArray:
     return prediction
 
 
-def _median_of_pairs(rows: HostArray) -> HostArray:
-    """Hodges and Lehmann's estimate: it ignores outliers, and is nearly as precise as the mean."""
-    first, second = np.triu_indices(rows.shape[1])
-    medians: HostArray = np.median(rows[:, first] + rows[:, second], 1, keepdims=True) / 2
-    return medians
+def _median_of_pairs(rows: HostArray) -> tuple[HostArray, HostArray]:
+    """Hodges and Lehmann's estimate: it ignores outliers, and is nearly as precise as the mean.
+
+    Its standard error comes second, from the pairs that bound Wilcoxon's 68% interval.
+    """
+    count = rows.shape[1]
+    first, second = np.triu_indices(count)
+    reach = math.sqrt(count * (count + 1) * (2 * count + 1) / 24) / first.size
+    pairs = (rows[:, first] + rows[:, second]) / 2
+    low, middle, high = np.quantile(pairs, [0.5 - reach, 0.5, 0.5 + reach], 1, keepdims=True)
+    return middle, (high - low) / 2

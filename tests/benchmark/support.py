@@ -1,5 +1,7 @@
 """Quick sweeps, and made-up results for the tests that measure nothing."""
 
+import statistics
+
 import te_runtime as ter
 from te_runtime.benchmark.row import Row, Run, timed
 
@@ -12,7 +14,8 @@ def quick_sweep(*shapes, device="cpu", **options):
 
 
 def row(name="", samples=(1e-5, 1e-5), m=64, **facts):
-    measured = timed(samples, 2.0 * m**3) | {"error": 1e-3, "correct": True, "noise": 0.0}
+    measured = timed(samples, 2.0 * m**3, statistics.median(samples))
+    measured |= {"error": 1e-3, "correct": True, "noise": 0.0}
     return Row(name, "dense", m, m, m, "bf16", "none", "TN", **measured | facts)
 
 

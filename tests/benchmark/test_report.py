@@ -49,6 +49,7 @@ def test_noisy_callables_get_more_rounds_unless_their_number_is_given(costing):
     steady, noisy = {"a": make("a", 0.04)}, {"a": lambda: make("a", rng.uniform(0.04, 0.05))()}
     assert len(ter.bench(steady)["a"].samples) == 7
     assert len(ter.bench(noisy)["a"].samples) == 42
+    assert len(ter.bench(steady | {"b": noisy["a"]})["a"].samples) == 42
     assert len(ter.bench(noisy, rounds=9)["a"].samples) == 9
 
 
@@ -59,6 +60,10 @@ def test_extra_rounds_end_before_the_time_does(costing):
     assert len(timing.time_interleaved([timer, timer], 2, 42, seconds=1.01)) == 5
     assert len(timing.time_interleaved([timer, timer], 2, 42, seconds=-1)) == 2
     assert len(timing.time_interleaved([timer, timer], 2, 42, agreed=lambda _: False)) == 2
+
+
+def test_a_few_rounds_that_agree_are_not_trusted():
+    assert len(timing.time_interleaved([lambda: 1.0], 4, 21)) == 7
 
 
 def test_names_stay_text(costing):
@@ -72,7 +77,10 @@ def test_names_stay_text(costing):
     [
         ({}, {}, "non-empty"),
         ({"a": 1}, {}, "not callable"),
-        ({"a": int}, {"rounds": 0}, "rounds=0"),
+        ({"a": int}, {"rounds": 0}, "rounds is 0"),
+        ({"a": int}, {"rounds": 1001}, "from 1 to 1,000"),
+        ({"a": int}, {"rounds": True}, "whole number"),
+        ({"a": int}, {"round_seconds": None}, "round_seconds is None"),
     ],
 )
 def test_bad_arguments(functions, options, message):

@@ -104,6 +104,7 @@ def test_changes_are_judged_against_the_noise():
         "same within the floor": ({}, {"samples": (1.01e-5, 1.01e-5)}),
         "same within the noise": ({"noise": 0.2}, {"samples": (9e-6, 9e-6)}),
         "same within the spread": ({}, {"samples": (7e-6, 9e-6, 1.1e-5)}),
+        "faster over many rounds": ({}, {"samples": (7e-6, 9e-6, 1.1e-5) * 14}),
         "failed": ({}, {"failure": "no"}),
         "wrong": ({"correct": False}, {}),
         "shared": ({}, {"contended": True}),
@@ -116,6 +117,6 @@ def test_changes_are_judged_against_the_noise():
         *("only", "only"),
     ]
     assert comparison.changes[0].speedup == pytest.approx(1 / 0.9)
-    assert [it.speedup for it in comparison.changes[5:]] == [None] * 5
+    assert [it.speedup for it in comparison.changes[6:]] == [None] * 5
     assert "hardware differs" in repr(comparison)
     assert "cublaslt was 13.1.0, and is 14" in json.dumps(comparison.to_dict())

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import te_runtime as ter
+from te_runtime.benchmark import collective
 from te_runtime.benchmark.collective import CHOICES, Collective, measure, store_fastest
 from te_runtime.cli import main
 from te_runtime.core.dtypes import DType
+from te_runtime.executors.rounds import Estimate, Rounds
 from te_runtime.steps.communication import Nccl, Wait
 from te_runtime.steps.races import find_race
 from tests.support import step_kinds
@@ -120,6 +122,25 @@ def test_bench_reports_the_four_times_and_a_ratio_only_between_gpus(device, caps
         assert name in text
     assert ("speed-up" in text) != ("say nothing about overlap" in text)
     assert device == "cuda" or "speed-up" not in text
+
+
+def test_ranks_stop_timing_together():
+    def rounds_taken(comm):
+        collective._has_own_gpus = lambda _: True
+        Rounds.estimate = lambda self: Estimate([], float(len(self) < 9 + 3 * comm.rank))
+        return len(collective._time_together(comm, [int], None, 1e-5))
+
+    assert ter.launch(rounds_taken, 2, device="cpu", timeout=60) == [9, 9]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [("--rounds 3", "needs --collective"), ("--collective all-gather --rounds 101", "1 to 100")],
+)
+def test_tune_refuses_rounds_that_it_would_not_take(capsys, options, message):
+    with pytest.raises(SystemExit):
+        main(["tune", "8", "8", "8", *options.split()])
+    assert message in capsys.readouterr().err
 
 
 def test_tune_stores_nothing_from_the_cpu(capsys, monkeypatch, tmp_path):

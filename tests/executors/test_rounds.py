@@ -60,6 +60,12 @@ def test_stalls_of_the_host_are_ignored():
     assert rounds.estimate().seconds == pytest.approx(SECONDS)
 
 
+@pytest.mark.parametrize("count", [3, 4])
+def test_one_stall_in_a_few_rounds_is_ignored(count):
+    rounds, _ = timed(lambda order: 5 if len(order) == 6 else 1, count)
+    assert rounds.estimate().seconds == pytest.approx(SECONDS)
+
+
 def test_the_error_is_that_of_the_estimates():
     rng = np.random.default_rng(0)
     estimates = [timed(lambda _: rng.normal(1, 0.03), 20)[0].estimate() for _ in range(30)]
