@@ -6,7 +6,6 @@ import tempfile
 
 SECTIONS = {
     "dense": ("dense", "suite"),
-    "dense-search": ("dense", "searched"),
     "gelu": ("dense", "gelu"),
     "quantize": ("dense", "quantize"),
     "kernels": ("kernels", "bandwidth"),

@@ -16,6 +16,7 @@ SHAPES = (
     *((512, 4096, 7168), (128, 4096, 7168), (16, 14336, 4096)),
 )
 TN = ((1,), (1,))
+_BUDGETS = {"tuned": None, "searched": 5}
 
 
 def _operands(m: int, n: int, k: int, fp8: bool) -> Operands:
@@ -34,42 +35,31 @@ def _torch(x: Any, w: Any) -> torch.Tensor:
     )
 
 
-def searched() -> None:
-    suite(budget=5)
+def _measured(m: int, n: int, k: int, fp8: bool) -> tuple[dict[str, float], list[str]]:
+    """Each plan's speed over PyTorch, and the shape's row of the table."""
+    sets = rotation(partial(_operands, m, n, k, fp8), (m + n) * k * (1 if fp8 else 2))
+    default = ter.plan_gemm(*sets[0], contracting_dims=TN)
+    plans, tunings = {"untuned": default}, []
+    for name, budget in _BUDGETS.items():
+        start = time.perf_counter()
+        plans[name] = default.autotune(budget)
+        kept = ", default" if plans[name].algorithm == default.algorithm else ""
+        tunings.append(f"{time.perf_counter() - start:.2f} s{kept}")
+    for plan in plans.values():
+        check(plan(*sets[0]), _torch(*sets[0]), 3e-2 if fp8 else 5e-3)
+    us, noise = microseconds({"torch": _torch} | plans, sets)
+    ratios = {name: us["torch"] / us[name] for name in plans}
+    cells = (f"{ratio:.3f}" for ratio in ratios.values())
+    return ratios, [f"{m}x{n}x{k}", f"{us['torch']:.1f}", *cells, f"{noise:.1%}", *tunings]
 
 
-def suite(budget: float | None = None) -> None:
+def suite() -> None:
     print("Quantization is outside the time, and FP8 accumulation is fast on both sides.")
     for dtype in ("bf16", "e4m3"):
-        fp8, rows, untuned, tuned = dtype == "e4m3", [], [], []
-        for m, n, k in SHAPES:
-            sets = rotation(partial(_operands, m, n, k, fp8), (m + n) * k * (1 if fp8 else 2))
-            plan = ter.plan_gemm(*sets[0], contracting_dims=TN)
-            start = time.perf_counter()
-            best = plan.autotune(budget)
-            tuning = time.perf_counter() - start
-            for ours in (plan, best):
-                check(ours(*sets[0]), _torch(*sets[0]), 3e-2 if fp8 else 5e-3)
-            us, noise = microseconds({"torch": _torch, "untuned": plan, "tuned": best}, sets)
-            untuned.append(us["torch"] / us["untuned"])
-            tuned.append(us["torch"] / us["tuned"])
-            rows.append(
-                [
-                    *(
-                        f"{m}x{n}x{k}",
-                        f"{us['torch']:.1f}",
-                        f"{untuned[-1]:.3f}",
-                        f"{tuned[-1]:.3f}",
-                    ),
-                    *(
-                        f"{noise:.1%}",
-                        f"{best.algorithms.index(best.algorithm)}/{len(best.algorithms)}",
-                    ),
-                    f"{tuning:.1f}",
-                ]
-            )
-        print(render([dtype, "torch us", "untuned", "tuned", "noise", "choice", "tuning s"], rows))
-        print(summary("untuned", untuned), summary("tuned", tuned), sep="; ", end="\n\n")
+        ratios, rows = zip(*(_measured(*shape, dtype == "e4m3") for shape in SHAPES), strict=True)
+        print(render([dtype, "torch us", *ratios[0], "noise", "tuning", "search"], rows))
+        means = (summary(name, [each[name] for each in ratios]) for name in ratios[0])
+        print(*means, sep="; ", end="\n\n")
 
 
 def gelu() -> None:
