@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from te_runtime.executors.device import gpu_refusal
+from tests.order import slow_first
 from tests.support import poisoned_gpu_memory
 
 # Compiling tiny programs takes most of the JAX tests' time.
@@ -24,6 +25,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k have chosen
+def pytest_collection_modifyitems(config, items):
+    if workers := getattr(config, "workerinput", {}).get("workercount"):
+        items[:] = slow_first(items, workers)
 
 
 def pytest_runtest_setup(item):

@@ -1,7 +1,6 @@
 """Checks of the JAX layers and transfers that hold for any mesh, in one process or in several."""
 
 import functools
-import os
 import runpy
 
 import jax
@@ -27,7 +26,6 @@ def example(name):
 
 
 def join(comm):
-    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
     if comm.device == "cpu":  # XLA's own collectives would listen at this machine's name
         from jax._src.lib import _jax
 

@@ -30,10 +30,10 @@ def launch(fn, ranks, device, *args, timeout=60):
         return ter.launch(fn, ranks, args=args, device=device, timeout=timeout)
 
 
-def run_checks(checks, ranks, device, timeout=60):
+def run_checks(checks, ranks, device):
     """Each check is called with the communicator, and every failure is reported."""
     failures = {}
-    for of_rank in launch(_run_all, ranks, device, checks, timeout=timeout):
+    for of_rank in launch(_run_all, ranks, device, checks, timeout=140):
         failures = of_rank | failures
     if failures:
         pytest.fail("\n".join(failures.values()), pytrace=False)

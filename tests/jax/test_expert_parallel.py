@@ -1,5 +1,6 @@
 """FP8 experts that are spread over two processes, which may share one GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
@@ -9,7 +10,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from tests.collective.jax_checks import assert_shards_near, example, join
-from tests.collective.support import run_checks
+from tests.collective.support import launch, run_checks
 from tests.jax.test_grouped import gradients, layer
 from tests.jax.test_grouped_fp8 import create, dense
 
@@ -28,9 +29,13 @@ def sharded_experts_match_whole_ones(mode, _):
         assert_shards_near(result, np.asarray(expected, np.float64), 2e-2)
 
 
-def the_example_learns_alike(comm):
-    train = partial(example("train_moe")["train"], "delayed", steps=15, tokens=128)
-    assert train(shards=comm.size) == pytest.approx(train(), rel=0.02)
+def loss_of_the_example(shards):
+    return example("train_moe")["train"]("delayed", steps=15, tokens=128, shards=shards)
+
+
+def loss_on_ranks(comm):
+    join(comm)
+    return loss_of_the_example(comm.size)
 
 
 def test_values_and_gradients(device):
@@ -38,7 +43,10 @@ def test_values_and_gradients(device):
     run_checks([join, *(partial(sharded_experts_match_whole_ones, it) for it in modes)], 2, device)
 
 
-def test_the_example(device):
+def test_the_example_learns_alike(device):
     pytest.importorskip("flax")
     pytest.importorskip("optax")
-    run_checks([join, the_example_learns_alike], 2, device, timeout=180)
+    with ThreadPoolExecutor() as pool, jax.default_device(jax.devices(device)[0]):
+        sharded = pool.submit(launch, loss_on_ranks, 2, device, timeout=140)
+        whole = loss_of_the_example(1)
+    assert sharded.result() == pytest.approx([whole] * 2, rel=0.02)

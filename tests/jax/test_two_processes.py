@@ -18,7 +18,7 @@ import te_runtime as ter
 from tests.fresh_process import ROOT
 from tests.jax.layers import assert_near, both_passes, draw, terj
 
-DEADLINE_SECONDS = 60
+DEADLINE_SECONDS = 140
 ROWS, COLUMNS = P("a"), P(None, "a")
 DATA, SPLIT_K, FSDP = (ROWS, P(), ROWS), (COLUMNS, ROWS, P()), (ROWS, ROWS, ROWS)  # x, kernel, y
 CASES = [
