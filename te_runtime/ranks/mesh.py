@@ -178,11 +178,11 @@ class Mesh:
                     self._inbox[peer, frame[0]].append(frame[1])
                     self._changed.notify_all()
             fate = f"gave up ({frame[1].decode()})" if frame[1] else _LEFT
-        self._hang_up(peer)
         with self._changed:
             if not self.closed:  # afterwards every peer hangs up, which is no loss
                 self._gone[peer] = fate
             self._changed.notify_all()
+        self._hang_up(peer)  # last, so that a post which this makes fail can say why
 
     def _next_frame(self, peer: int) -> tuple[int, bytearray]:
         lane, length = _HEADER.unpack(read_exactly(self._sockets[peer], _HEADER.size))
