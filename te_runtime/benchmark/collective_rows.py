@@ -48,7 +48,7 @@ def measure(case: Case, method: Method, ranks: int | Communicator) -> list[Row]:
     for timing in report["timings"]:
         name, seconds = timing["name"], timing["seconds"]
         multiplies = name != "communication alone"
-        facts = timed(timing["samples"], local.flops if multiplies else None, timing["seconds"])
+        facts = timed(timing["samples"], local.flops if multiplies else None, seconds)
         facts |= {"noise": report["noise"], "contended": not meaningful, "implementation": name}
         facts["roofline"] = least / seconds if least and multiplies else None
         if "error" in timing:

@@ -1,14 +1,12 @@
 """`bench`, and the report that it returns."""
 
-import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 from te_runtime.benchmark.table import render
-from te_runtime.benchmark.workload import count
+from te_runtime.benchmark.workload import count, duration
 from te_runtime.executors.device import synchronize_all
 from te_runtime.executors.timing import ROUND_SECONDS, round_limits, time_interleaved, timer
 
@@ -103,8 +101,7 @@ def bench(
         if not callable(function):
             raise TypeError(f"functions[{name!r}] is not callable; wrap the call in a lambda")
     rounds = None if rounds is None else count(rounds, "rounds", _MOST_ROUNDS)
-    if not (isinstance(round_seconds, Real) and 0 < float(round_seconds) < math.inf):
-        raise ValueError(f"round_seconds is {round_seconds!r}; it must be a positive number")
+    round_seconds = duration(round_seconds, "round_seconds")
     timers = [timer(function, _wait, round_seconds) for function in functions.values()]
     taken = time_interleaved([*timers, timers[0]], *round_limits(rounds))
     *seconds, again = taken.estimate().seconds

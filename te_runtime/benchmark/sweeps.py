@@ -4,7 +4,6 @@ import os
 import tempfile
 import warnings
 from dataclasses import replace
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from te_runtime.benchmark.results import Sweep
 from te_runtime.benchmark.roofline import Roofline
 from te_runtime.benchmark.row import PEERS, Row, reason
 from te_runtime.benchmark.suite import Method
-from te_runtime.benchmark.workload import count, one_of
+from te_runtime.benchmark.workload import count, duration, one_of
 from te_runtime.executors.device import Device
 from te_runtime.executors.timing import LEAST_ROUNDS, ROUND_SECONDS
 
@@ -116,11 +115,8 @@ def _members(ranks: Any, communicates: bool) -> int | Communicator:
 def _method(peers: Any, rounds: Any, round_seconds: Any) -> Method:
     names = several(peers, lambda it: one_of(it, tuple(PEERS), "one of peers"))
     rounds = None if rounds is None else count(rounds, "rounds", MOST_ROUNDS)
-    if not (isinstance(round_seconds, Real) and 0 < float(round_seconds) <= _LONGEST_ROUND):
-        raise ValueError(
-            f"round_seconds is {round_seconds!r}; it must be above 0, and at most {_LONGEST_ROUND}"
-        )
-    target, seconds = dispatch.default_target(), float(round_seconds)
+    seconds = duration(round_seconds, "round_seconds", _LONGEST_ROUND)
+    target = dispatch.default_target()
     if rounds is None and not isinstance(target, Device):
         rounds = LEAST_ROUNDS
     return Method(target, Roofline(target, rounds, seconds), names, rounds, seconds)

@@ -1,8 +1,9 @@
 """One size of product to sweep over, and the words that describe it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from te_runtime.core.dtypes import FLOATS, DType, dtype_name, find_dtype
@@ -37,6 +38,14 @@ def count(value: Any, argument: str, most: int = MOST) -> int:
     if not 0 < int(value) <= most:
         raise ValueError(f"{argument} is {value}; it must be from 1 to {most:,}")
     return int(value)
+
+
+def duration(value: Any, argument: str, most: float = math.inf) -> float:
+    if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+        raise ValueError(f"{argument} is {value!r}; it must be a positive number of seconds")
+    if float(value) > most:
+        raise ValueError(f"{argument} is {value!r}; it must be at most {most:g}")
+    return float(value)
 
 
 def one_of(value: Any, choices: Sequence[str], argument: str) -> str:

@@ -11,7 +11,7 @@ from te_runtime.executors.rounds import Rounds
 
 ROUND_SECONDS = 0.03
 GRAPH_CALLS = 8
-LEAST_ROUNDS, MOST_ROUNDS = 7, 42
+LEAST_ROUNDS, _MOST_AUTOMATIC_ROUNDS = 7, 42
 _PATIENCE_SECONDS = 15
 _PRECISION = 0.004  # a standard error at which two timings of one candidate agree within 2%
 
@@ -48,7 +48,7 @@ def timer(
 def time_interleaved(
     timers: Sequence[Callable[[], float]],
     least: int = LEAST_ROUNDS,
-    most: int = MOST_ROUNDS,
+    most: int = _MOST_AUTOMATIC_ROUNDS,
     seconds: float = _PATIENCE_SECONDS,
     agreed: Callable[[bool], bool] = bool,
 ) -> Rounds:
@@ -71,7 +71,7 @@ def time_interleaved(
 
 def round_limits(rounds: int | None) -> tuple[int, int]:
     """The least and the most, for a user's `rounds`."""
-    return (LEAST_ROUNDS, MOST_ROUNDS) if rounds is None else (rounds, rounds)
+    return (LEAST_ROUNDS, _MOST_AUTOMATIC_ROUNDS) if rounds is None else (rounds, rounds)
 
 
 def copies_to_outgrow(cache_bytes: int, problem_bytes: int) -> int:

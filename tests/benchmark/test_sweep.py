@@ -167,6 +167,8 @@ def test_a_folder_that_goes_away_loses_nothing(monkeypatch, tmp_path):
         ({"ranks": 2}, "needs collectives"),
         ({"peers": "cutlass"}, "choose from xla, torch"),
         ({"rounds": 0}, "rounds is 0"),
+        ({"round_seconds": 0}, "round_seconds is 0; it must be a positive"),
+        ({"round_seconds": 61}, "round_seconds is 61; it must be at most 60"),
     ],
 )
 def test_bad_arguments_are_refused_before_measuring(monkeypatch, options, message):
