@@ -3,7 +3,13 @@
 import hashlib
 import os
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+_PATIENCE_SECONDS = 60  # for a process that is making a file; it may have been suspended
+_POLL_SECONDS = 0.02
 
 
 def cache_directory() -> Path:
@@ -27,3 +33,28 @@ def write_atomically(path: Path, content: bytes) -> None:
         aside = Path(folder, path.name)
         aside.write_bytes(content)
         aside.replace(path)
+
+
+@contextmanager
+def turn_to_make(path: Path) -> Iterator[None]:
+    """Wait while another process or thread makes the file, which may exist afterwards.
+
+    This only saves work. Where files cannot be locked, or the wait is long, the caller goes ahead.
+    """
+    marker, deadline = path.with_suffix(".lock"), time.monotonic() + _PATIENCE_SECONDS
+    with ExitStack() as stack:
+        with suppress(OSError, ImportError):
+            import fcntl
+
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(marker.open("ab"))
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                marker.unlink()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from te_runtime.core.arch import Arch
-from te_runtime.core.disk import cache_directory, digest, write_atomically
+from te_runtime.core.disk import cache_directory, digest, turn_to_make, write_atomically
 from te_runtime.core.errors import CudaError, UnsupportedError
 
 _COMMON_HEADERS = Path(__file__).parents[1] / "steps"
@@ -69,15 +69,24 @@ def compile_kernel(source: Path, entry: str, arch: Arch) -> tuple[Cubin, str]:
 def cached_kernel(source: Path, entry: str, arch: Arch) -> Cubin:
     key = digest(_sources_digest(source), entry, *_flags(arch), str(version()))
     path = cache_directory() / "kernels" / f"{source.stem}-{key}.bin"
+    if cubin := _stored(path):
+        return cubin
+    with turn_to_make(path):
+        if cubin := _stored(path):
+            return cubin
+        cubin, _ = compile_kernel(source, entry, arch)
+        parts = (cubin.symbol.encode(), cubin.image)
+        with contextlib.suppress(OSError):  # a read-only cache costs only time
+            write_atomically(path, b"\n".join((digest(*parts).encode(), *parts)))
+    return cubin
+
+
+def _stored(path: Path) -> Cubin | None:
     with contextlib.suppress(OSError, ValueError):  # a missing or damaged file is rebuilt
         checksum, symbol, image = path.read_bytes().split(b"\n", 2)
         if checksum.decode() == digest(symbol, image):
             return Cubin(symbol.decode(), image)
-    cubin, _ = compile_kernel(source, entry, arch)
-    parts = (cubin.symbol.encode(), cubin.image)
-    with contextlib.suppress(OSError):  # a read-only cache costs only time
-        write_atomically(path, b"\n".join((digest(*parts).encode(), *parts)))
-    return cubin
+    return None
 
 
 def _flags(arch: Arch) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 import jaxlib
 
-from te_runtime.core.disk import cache_directory, digest, write_atomically
+from te_runtime.core.disk import cache_directory, digest, turn_to_make, write_atomically
 from te_runtime.core.errors import UnsupportedError
 
 _FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-w")
@@ -38,12 +38,19 @@ def load_shim() -> ctypes.CDLL:
     system = (platform.machine(), *platform.libc_ver())
     key = digest(_source().read_bytes(), jaxlib.__version__, *system, *_FLAGS)
     path = cache_directory() / "shims" / f"jaxlib-{jaxlib.__version__}-{key}.so"
+    if shim := _stored(path):
+        return shim
+    with turn_to_make(path):
+        return _stored(path) or _build(path)
+
+
+def _stored(path: Path) -> ctypes.CDLL | None:
     with contextlib.suppress(OSError):
         # Loading a truncated library kills the process, so the file ends with its own checksum.
         image, _, checksum = path.read_bytes().rpartition(b"\n")
         if checksum == digest(image).encode():
             return ctypes.CDLL(str(path))
-    return _build(path)
+    return None
 
 
 def _build(path: Path) -> ctypes.CDLL:

@@ -1,6 +1,9 @@
 """NVRTC compiles every kernel for every architecture, which takes no GPU."""
 
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -233,6 +236,20 @@ class TestDiskCache:
         first = nvrtc.cached_kernel(source, "store<1>", self.ARCH)
         monkeypatch.delattr(nvrtc, "compile_kernel")
         assert nvrtc.cached_kernel(source, "store<1>", self.ARCH) == first
+
+    def test_those_who_ask_at_once_share_one_compilation(self, source, monkeypatch):
+        compile_kernel, calls = nvrtc.compile_kernel, []
+
+        def slowly(*request):
+            calls.append(time.sleep(0.2))
+            return compile_kernel(*request)
+
+        monkeypatch.setattr(nvrtc, "compile_kernel", slowly)
+        with ThreadPoolExecutor(4) as pool:
+            cubins = set(
+                pool.map(partial(nvrtc.cached_kernel, source, "store<1>"), [self.ARCH] * 4)
+            )
+        assert len(cubins) == len(calls) == 1
 
     def test_entry_arch_and_source_each_have_their_own(self, source, tmp_path):
         edited = tmp_path / "edited" / source.name

@@ -1,5 +1,8 @@
 """The shim's cache on disk."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import jaxlib
 import pytest
 
@@ -22,6 +25,14 @@ def test_a_cached_shim_needs_no_compiler_until_jaxlib_changes(monkeypatch):
     monkeypatch.setattr(jaxlib, "__version__", "9.9.9")
     with pytest.raises(ter.UnsupportedError, match=r"no C\+\+ compiler"):
         build.load_shim()
+
+
+def test_those_who_ask_at_once_share_one_build(monkeypatch):
+    compiler, calls = build._compiler, []
+    monkeypatch.setattr(build, "_compiler", lambda: calls.append(time.sleep(0.2)) or compiler())
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda _: build.load_shim().answer(), range(4))) == [42] * 4
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize("kept", [0, 0.2])
