@@ -1,6 +1,10 @@
 """One suite for both executors: a test that takes `device` runs on the CPU and on a GPU."""
 
+import gc
 import os
+import subprocess
+import sys
+import tempfile
 
 # Both must be set before JAX starts.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -10,8 +14,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from te_runtime.executors.device import gpu_refusal
+from tests.fresh_process import child_environment
 from tests.order import slow_first
-from tests.support import poisoned_gpu_memory
+from tests.support import poisoned_gpu_memory, sleep_while_waiting_for_the_gpu
 
 # Compiling tiny programs takes most of the JAX tests' time.
 os.environ.setdefault(
@@ -27,6 +32,30 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """Keep the user's cache out of the tests. Workers inherit the folder, and share its code."""
+    if hasattr(config, "workerinput"):
+        return
+    folder = tempfile.TemporaryDirectory(prefix="te-runtime-tests-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["TE_RUNTIME_CACHE"] = folder.name
+    if config.getoption("numprocesses", None):  # the shim compiles while the workers start
+        command = [sys.executable, "-c", "import te_runtime.xla.shim"]
+        builder = subprocess.Popen(command, env=child_environment(), stderr=subprocess.DEVNULL)
+        config.add_cleanup(builder.wait)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Modules and test items live to the end, so searching them for garbage only takes time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(trylast=True)  # after -m and -k have chosen
 def pytest_collection_modifyitems(config, items):
     if workers := getattr(config, "workerinput", {}).get("workercount"):
@@ -34,18 +63,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (reason := gpu_refusal()):
-        pytest.skip(reason)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
-    """Keep the user's tunings out of the tests. Workers of one run share compiled code."""
-    folder = tmp_path_factory.getbasetemp()
-    shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TE_RUNTIME_CACHE", str(shared / "cache"))
-        yield
+    if item.get_closest_marker("gpu"):
+        if reason := gpu_refusal():
+            pytest.skip(reason)
+        sleep_while_waiting_for_the_gpu()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -9,12 +9,17 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
+def child_environment():
+    """This process's environment, with the checkout importable."""
+    paths = [str(ROOT), str(ROOT / "bindings"), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 def run_python(code, *arguments, **environment):
     """The finished process, which must have exited with status 0."""
-    paths = [str(ROOT), str(ROOT / "bindings"), os.environ.get("PYTHONPATH")]
     process = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))} | environment,
+        env=child_environment() | environment,
         capture_output=True,
         text=True,
         timeout=90,

@@ -1,10 +1,10 @@
 """An order of tests in which no worker is left with slow ones at the end."""
 
-# Those that start processes, compile with XLA or time something; the slowest first.
+# Those that start processes, compile much or time something; the slowest first.
 SLOW = (
     *("jax/test_expert_parallel", "jax/test_collective", "jax/test_two_processes", "test_docs"),
     *("benchmark/test_peers", "xla/test_processes", "collective/", "jax/", "test_loading"),
-    *("stress/", "cli/", "plans/", "xla/"),
+    *("stress/", "cli/", "ops/grouped/test_fp8.py::test_every_variant", "plans/", "xla/"),
 )
 
 

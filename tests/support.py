@@ -1,12 +1,14 @@
 """References that share no arithmetic with the product."""
 
 import contextlib
+import functools
 import os
 
 import ml_dtypes
 import numpy as np
 
 import te_runtime as ter
+from te_bindings import driver
 
 
 def normal(seed, shape, dtype, device):
@@ -33,6 +35,13 @@ def assert_close(result, expected, *, noise=2e-5):
     assert actual.shape == expected.shape
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     np.testing.assert_allclose(actual, expected, rtol=1.01 * half_ulp, atol=noise * largest)
+
+
+@functools.cache
+def sleep_while_waiting_for_the_gpu():
+    """By default CUDA spins, on a core that another test could use."""
+    blocking_sync = 4
+    assert driver.library.symbol("cuDevicePrimaryCtxSetFlags_v2")(0, blocking_sync) == 0
 
 
 @contextlib.contextmanager

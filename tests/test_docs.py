@@ -8,15 +8,14 @@ A comment on the line before a python block limits where it runs:
 """
 
 import importlib.util
-import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.fresh_process import ROOT, child_environment
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(
     r"^(?:<!-- test: (?P<marker>[^\n]*) -->\n)?```python\n(?P<code>.*?)^```$",
@@ -69,8 +68,7 @@ def test_examples_run(page, device, tmp_path):
     program = examples(page, device)
     if not program:
         return
-    paths = [str(ROOT), str(ROOT / "bindings"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    environment = child_environment()
     if device == "cpu":
         environment |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
     runner = "import sys; exec(compile(sys.stdin.read(), sys.argv[1], 'exec'))"

@@ -6,16 +6,22 @@ import pytest
 import te_runtime as ter
 from tests.support import assert_close, codes, delay_stream, exact, halves
 
-torch = pytest.importorskip("torch")
+torch = None  # importing it takes seconds, which only the workers that run these tests should pay
 
-DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2]
 SLEEP_CYCLES = 200_000_000  # about 100 ms
 
 
 @pytest.fixture(autouse=True)
-def _needs_a_cuda_build(request):
+def _import_torch(request):
+    global torch
+    torch = pytest.importorskip("torch")
     if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
+
+
+@pytest.fixture(params=["bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2"])
+def dtype(request):
+    return getattr(torch, request.param)
 
 
 def tensor(seed, shape, dtype, device):
@@ -26,7 +32,6 @@ def values(x):
     return x.detach().cpu().float().numpy().astype(np.float64)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_answers_in_kind(device, dtype):
     lhs, rhs = tensor(0, (24, 32), dtype, device), tensor(1, (16, 32), dtype, device)
     result = ter.gemm(lhs, rhs.T)
@@ -35,7 +40,6 @@ def test_answers_in_kind(device, dtype):
     np.testing.assert_array_equal(values(result), values(lhs) @ values(rhs).T)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_dlpack_both_ways(device, dtype):
     x = tensor(0, (8, 16), dtype, device)
     for view in (x, x.T):

@@ -4,6 +4,7 @@ import pytest
 
 from te_runtime.benchmark import suite
 from te_runtime.cli import main
+from te_runtime.core.disk import cache_directory
 from te_runtime.ops.collective import tunings
 
 
@@ -65,6 +66,8 @@ def test_explain_takes_scaling_modes_and_epilogues(capsys, options, expected):
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", ["--layout TN", "--groups 4 --pass wgrad"])
 def test_tune_takes_a_scaling_mode(capsys, monkeypatch, tmp_path, options):
+    (kernels := cache_directory() / "kernels").mkdir(exist_ok=True)
+    (tmp_path / "kernels").symlink_to(kernels)  # other tests compile the same variants
     monkeypatch.setenv("TE_RUNTIME_CACHE", str(tmp_path))
     (row,) = as_json(capsys, f"tune 512 512 512 --scaling rowwise {options}")["rows"]
     assert row["dtype"] == "e4m3 rowwise"

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 import te_runtime as ter
-from tests.support import halves, poisoned_gpu_memory
+from tests.support import halves, poisoned_gpu_memory, sleep_while_waiting_for_the_gpu
 
 
 def _run_all(comm, checks):
     failures = {}
+    if comm.device == "cuda":
+        sleep_while_waiting_for_the_gpu()
     with poisoned_gpu_memory() if comm.device == "cuda" else nullcontext():
         for index, check in enumerate(checks):
             try:

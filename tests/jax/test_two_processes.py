@@ -1,6 +1,5 @@
 """A mesh whose two devices belong to two processes, which share one GPU."""
 
-import os
 import socket
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import te_runtime as ter
-from tests.fresh_process import ROOT
+from tests.fresh_process import ROOT, child_environment
 from tests.jax.layers import assert_near, both_passes, draw, terj
 
 DEADLINE_SECONDS = 140
@@ -74,11 +73,9 @@ def run_ranks(folder):
     """Each rank's exit status and output."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    paths = [str(ROOT), str(ROOT / "bindings"), os.environ.get("PYTHONPATH")]
-    environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    environment = {k: v for k, v in child_environment().items() if "proxy" not in k.lower()}
     environment |= {
         "JAX_PLATFORMS": "cuda",  # the CPU backend would open sockets of its own
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "NCCL_SOCKET_IFNAME": "lo",
         "NCCL_IB_DISABLE": "1",

@@ -21,7 +21,6 @@ def route(request):
 
 @pytest.fixture
 def shim():
-    """Importing the module compiles the shim, which must wait for the tests' own cache folder."""
     from te_runtime.xla import shim
 
     assert shim.SHIM, shim.REFUSAL
