@@ -85,11 +85,17 @@ def normalize(
         op = replace(op, gives=(*q._copies(usage, x), "amax"), q_dtype=q._q_dtype)
         results = dispatch.apply(op, arrays | {"scale": scale})
         out = _tensor(_across_shards(results, scale), q, x.dtype, x.ndim - 1)
-    else:  # the scales depend on the values, so a second pass makes those again and casts them
+    elif q.scaling_mode.recipe.is_local:
+        name = "layernorm" if op.centred else "rmsnorm"
+        cast = Quantize(
+            None, norm=name, epsilon=op.epsilon, zero_centered_gamma=op.zero_centered_gamma
+        )
+        out, results = _cast(cast, arrays, q, usage)
+    else:  # the scales follow from a measurement, after which a pass makes the values again
         op = replace(op, gives=("amax",) * (q.scaling_mode is ScalingMode.CURRENT))
         results = _across_shards(dispatch.apply(op, arrays))
         cast = Quantize(None, zero_centered_gamma=op.zero_centered_gamma)
-        out = quantize_values(cast, arrays | results, q, usage)[0]
+        out = _cast(cast, arrays | results, q, usage)[0]
     return out, results.get("mu"), results["rsigma"]
 
 
@@ -111,6 +117,14 @@ def quantize_values(
     if q is None:
         results = dispatch.apply(op, arrays)
         return results.get("out"), results.get("sums")
+    tensor, results = _cast(op, arrays, q, usage)
+    return tensor, results.get("sums")
+
+
+def _cast(
+    op: Quantize, arrays: dict[str, Any], q: Quantizer, usage: Any
+) -> tuple[ScaledTensor, dict[str, Any]]:
+    """The quantized values, and all of the operation's results."""
     x = arrays["x"]
     op = replace(op, **q._settings(usage, x))
     state = q._state_beside(x, "x")
@@ -121,7 +135,7 @@ def quantize_values(
     tensor = _tensor(
         {"amax": arrays.get("amax")} | results, q, x.dtype, op.flatten_axis % stored_ndim
     )
-    return tensor, results.get("sums")
+    return tensor, results
 
 
 def _measured(op: Quantize, arrays: dict[str, Any]) -> dict[str, Any]:

@@ -51,6 +51,11 @@ class Recipe:
     two_level: bool = False  # whether a scale for the whole tensor comes on top
     for_activations: str | None = None  # the mode that goes with it when it is for weights
 
+    @property
+    def is_local(self) -> bool:
+        """Whether each scale follows from a short block alone, with no pass over the tensor."""
+        return bool(self.block[1]) and not self.two_level
+
 
 _TENSOR = Recipe((0, 0), "tensor", "SCALAR_32F", "tensor")
 _BLOCK = Recipe((1, 128), "FloatScale", "VEC128_32F", "block", power_of_two=True)

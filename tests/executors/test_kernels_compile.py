@@ -31,6 +31,7 @@ ARCHS = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 MATMUL = ((1,), (0,))
 SCALAR = Layout.of((1,), F32)
 ROW = Layout.of((64,), F32)
+LARGE_NORM = {"x": Layout.of((4096, 4096), BF16), "gamma": Layout.of((4096,), F32)}
 HALVES = Layout.of((64, 2, 64), BF16)
 
 
@@ -124,6 +125,12 @@ SAMPLES = {
     ),
     "norm into blocks": sample(
         Quantize(E4M3, True, True, mode="mxfp8"), x=matrix(BF16), gamma=ROW, rsigma=ROW
+    ),
+    "large norm": sample(
+        Normalize(True, False, 0.0, ("colwise", "amax"), E4M3), **LARGE_NORM, scale=SCALAR
+    ),
+    "large norm into blocks": sample(
+        Quantize(E4M3, True, True, mode="mxfp8", norm="rmsnorm"), **LARGE_NORM
     ),
     "norm gradient": sample(
         NormGradient(False), x=matrix(BF16), grad=matrix(BF16), gamma=ROW, mu=ROW, rsigma=ROW

@@ -171,8 +171,7 @@ class _Planner:
     def _measure(self, source: Source) -> dict[str, View | None]:
         """What must be known of a whole group or line before any of it is cast, by side."""
         recipe, each = self.mode.recipe, (self.groups.count,)
-        local = recipe.block[1] and not recipe.two_level
-        if not self.op.q_dtype or self.builder.get("scale") or local:
+        if not self.op.q_dtype or self.builder.get("scale") or recipe.is_local:
             return {}
         amax = _each(self._zeros("amax", each))
         assert amax

@@ -12,20 +12,13 @@ template <int kCount>
 __device__ __forceinline__ void sum_over_block(float (&values)[kCount], int side) {
   constexpr int kWarps = kMostThreads / 32;
   __shared__ float of_warp[2][kCount][kWarps];
-  const auto sum_over_lanes = [](float value, int lanes) {
 #pragma unroll
-    for (int distance = lanes / 2; distance; distance /= 2)
-      value += __shfl_xor_sync(kAllLanes, value, distance);
-    return value;
-  };
-#pragma unroll
-  for (int i = 0; i < kCount; ++i)
-    of_warp[side][i][threadIdx.x / 32] = sum_over_lanes(values[i], 32);
+  for (int i = 0; i < kCount; ++i) of_warp[side][i][threadIdx.x / 32] = lanes_sum<32>(values[i]);
   __syncthreads();
   const int warp = threadIdx.x % kWarps;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    values[i] = sum_over_lanes(warp < blockDim.x / 32 ? of_warp[side][i][warp] : 0.0f, kWarps);
+    values[i] = lanes_sum<kWarps>(warp < blockDim.x / 32 ? of_warp[side][i][warp] : 0.0f);
   }
 }
 
@@ -101,6 +94,7 @@ struct Chunk {
 };
 
 // One block for each row. A null `mu` makes it RMSNorm. An FP8 `out` is cast with `*scale`.
+// norm_tiles.cu adds in the same order, so that both give the same bits.
 template <class T, class G, class Out, bool kWhole>
 __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 || !kWhole ? 2 : 4)
     normalize(Matrix<T> x, Affine<G> affine, i64 columns, double epsilon, Matrix<Out> out,
@@ -118,18 +112,18 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 || !kWhole ? 2 : 
     }
     loaded = chunks == 1;
   };
-  const auto mean_of = [&](auto term, int side) {
+  const auto mean_of = [&](auto add, int side) {
     float sum[1] = {};
     for_each([&](const Pack<T>& pack, int, int count) {
 #pragma unroll
-      for (int e = 0; e < kPack; ++e) sum[0] += e < count ? term(pack.get(e)) : 0.0f;
+      for (int e = 0; e < kPack; ++e) sum[0] = e < count ? add(sum[0], pack.get(e)) : sum[0];
     });
     sum_over_block(sum, side);
     return sum[0] / float(columns);
   };
-  const float mean = mu ? mean_of([](float v) { return v; }, 0) : 0.0f;
-  const float factor =
-      rsqrtf(mean_of([&](float v) { return (v - mean) * (v - mean); }, 1) + float(epsilon));
+  const float mean = mu ? mean_of([](float sum, float v) { return sum + v; }, 0) : 0.0f;
+  const auto add_square = [&](float sum, float v) { return fmaf(v - mean, v - mean, sum); };
+  const float factor = rsqrtf(mean_of(add_square, 1) + float(epsilon));
   if (threadIdx.x == 0) {
     if (mu) mu[row] = mean;
     rsigma[row] = factor;

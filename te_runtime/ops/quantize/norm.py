@@ -9,7 +9,10 @@ from te_runtime.core.layout import Layout
 from te_runtime.core.scaling import Labels
 from te_runtime.ops.quantize.kernels import SumRows
 from te_runtime.ops.quantize.norm_kernels import NormalizeRows, NormGradientRows, gradient_strides
+from te_runtime.ops.quantize.norm_tiles import add_norm_pass, takes_one_pass
 from te_runtime.ops.quantize.planner import affine_of
+from te_runtime.ops.quantize.rules import ScaleRule
+from te_runtime.ops.quantize.sinks import CastTensor
 from te_runtime.ops.quantize.sources import Normalized
 from te_runtime.plans.spec import (
     SCALAR,
@@ -27,7 +30,7 @@ from te_runtime.steps.scalars import ScalarProduct
 _MOST_COLUMNS = 1 << 30
 
 
-def _check(arrays: Layouts) -> None:
+def check_norm(arrays: Layouts) -> None:
     for name in ("x", "gamma", "beta"):
         require_dtype(arrays, name, WIDE)
     shape = arrays["x"].shape
@@ -35,6 +38,11 @@ def _check(arrays: Layouts) -> None:
         raise ValueError(f"x has shape {shape}; a norm needs a last axis of 1 to 2^30 elements")
     for name in ("gamma", "beta"):
         require_shape(arrays, name, shape[-1:], "the shape of x's last axis")
+
+
+def statistics(x: Layout, centred: bool) -> dict[str, Layout]:
+    """The results that have one value for each row."""
+    return dict.fromkeys(("rsigma", "mu")[: 1 + centred], Layout.of(x.shape[:-1], DType.F32))
 
 
 def _source(builder: Builder, zero_centered: bool) -> Normalized:
@@ -57,23 +65,18 @@ class Normalize(Op, kind="normalize"):
     q_dtype: DType | None = None
 
     def resolve(self, arrays: Layouts) -> Self:
-        _check(arrays)
+        check_norm(arrays)
         require_scalar(arrays, "scale")
         return self
 
     def results(self, arrays: Layouts) -> dict[str, Layout]:
         x, codes = arrays["x"], self.q_dtype or arrays["x"].dtype
-        row = Layout.of(x.shape[:-1], DType.F32)
         possible = {
             **{"out": Layout.of(x.shape, x.dtype), "rowwise": Layout.of(x.shape, codes)},
             **{"colwise": Layout.of(x.rotate(-1).shape, codes), "amax": SCALAR},
         }
-        names = {name: possible[name] for name in self.gives} | {"rsigma": row}
-        return (
-            names
-            | ({"mu": row} if self.centred else {})
-            | ({"scale_inv": SCALAR} if self.q_dtype else {})
-        )
+        names = {name: possible[name] for name in self.gives} | statistics(x, self.centred)
+        return names | ({"scale_inv": SCALAR} if self.q_dtype else {})
 
     def labels(self, arrays: Layouts) -> dict[str, Labels]:
         rows = axis_labels("x", arrays["x"].ndim - 1)
@@ -83,18 +86,24 @@ class Normalize(Op, kind="normalize"):
     def plan(self, builder: Builder, attempt: int) -> None:
         source, scale = _source(builder, self.zero_centered_gamma), builder.get("scale")
         out, colwise = builder.get("out") or builder.get("rowwise"), builder.get("colwise")
-        if colwise and not out:
-            out = builder.scratch("rowwise", source.shape, colwise.dtype)
         out, amax = out and out.reshaped(source.shape), builder.get("amax")
+        colwise = colwise and colwise.reshaped(source.shape[::-1])
         if amax:
             builder.add(Fill(amax))
+        if colwise and takes_one_pass(source, builder.arch):
+            rule, scale_inv = ScaleRule(colwise.dtype.max), builder["scale_inv"]
+            sink = CastTensor(colwise.dtype, out, colwise, scale, None, rule, amax, scale_inv)
+            add_norm_pass(builder, source, self.epsilon, sink)
+            return
+        if colwise and not out:
+            out = builder.scratch("rowwise", source.shape, colwise.dtype)
         if scale:
             builder.add(ScalarProduct(builder["scale_inv"], (1.0,), scale))
         if not source.x.size:
             return
         builder.add(NormalizeRows(source, self.epsilon, out, scale, amax))
         if out and colwise:
-            builder.add(Copy(out.mT, colwise.reshaped(out.mT.shape), why="the colwise copy"))
+            builder.add(Copy(out.mT, colwise, why="the colwise copy"))
 
 
 @dataclass(frozen=True)
@@ -104,7 +113,7 @@ class NormGradient(Op, kind="norm_gradient"):
     zero_centered_gamma: bool
 
     def resolve(self, arrays: Layouts) -> Self:
-        _check(arrays)
+        check_norm(arrays)
         require_dtype(arrays, "grad", (arrays["x"].dtype,))
         require_shape(arrays, "grad", arrays["x"].shape, "x's shape")
         return self

@@ -18,21 +18,21 @@ _COLUMNS_PER_THREAD = 32
 _RESIDENT_THREADS = 512  # of the gradient's kernel, on one SM
 
 
-def _threads(source: Normalized) -> int:
+def row_threads(source: Normalized) -> int:
     return min(round_up(ceil_div(source.shape[1], _COLUMNS_PER_THREAD), 32), _MOST_THREADS)
 
 
 def _chunks(source: Normalized) -> int:
-    return ceil_div(source.shape[1], _threads(source) * _COLUMNS_PER_THREAD)
+    return ceil_div(source.shape[1], row_threads(source) * _COLUMNS_PER_THREAD)
 
 
 def gradient_strides(source: Normalized, arch: Arch) -> int:
     """How many rows the gradient's kernel works on at once: as many as fill the GPU."""
-    resident = arch.sm_count * (_RESIDENT_THREADS // _threads(source)) // _chunks(source)
+    resident = arch.sm_count * (_RESIDENT_THREADS // row_threads(source)) // _chunks(source)
     return max(min(resident, source.shape[0]), 1)
 
 
-def _is_whole(source: Normalized, *others: View | None) -> bool:
+def is_whole(source: Normalized, *others: View | None) -> bool:
     views = (source.x, source.affine.gamma, source.affine.beta, *others)
     return source.shape[1] % 8 == 0 and all(view.is_packed for view in views if view)
 
@@ -71,8 +71,8 @@ class NormalizeRows(Kernel):
             *(matrix_argument(s.x), s.affine.argument, s.shape[1], self.epsilon),
             *(matrix_argument(self.out), s.mu, s.rsigma, self.scale, self.amax),
         )
-        entry = instantiate("normalize", *dtypes, _is_whole(s, self.out))
-        return Launch(_SOURCE, entry, s.shape[0], _threads(s), arguments)
+        entry = instantiate("normalize", *dtypes, is_whole(s, self.out))
+        return Launch(_SOURCE, entry, s.shape[0], row_threads(s), arguments)
 
 
 @dataclass(frozen=True)
@@ -101,13 +101,13 @@ class NormGradientRows(Kernel):
 
     def launch(self, arch: Arch) -> Launch:
         s = self.source
-        whole, gamma = _is_whole(s, self.grad, self.dx), s.affine.gamma.dtype
+        whole, gamma = is_whole(s, self.grad, self.dx), s.affine.gamma.dtype
         ahead = whole and s.dtype.size == 2 and _chunks(s) == 1
         entry = instantiate("normalize_gradient", s.dtype, gamma, bool(s.mu), whole, ahead)
-        shared = _threads(s) * _COLUMNS_PER_THREAD * (gamma.size + 2 * s.dtype.size * ahead)
+        shared = row_threads(s) * _COLUMNS_PER_THREAD * (gamma.size + 2 * s.dtype.size * ahead)
         arguments = (
             *(matrix_argument(s.x), matrix_argument(self.grad), s.mu, s.rsigma, s.affine.argument),
             *(*s.shape, matrix_argument(self.dx), self.dgamma_shares, self.dbeta_shares),
         )
         blocks = self.dgamma_shares.shape[0] * _chunks(s)
-        return Launch(_SOURCE, entry, blocks, _threads(s), arguments, shared)
+        return Launch(_SOURCE, entry, blocks, row_threads(s), arguments, shared)

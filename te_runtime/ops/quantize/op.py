@@ -7,6 +7,7 @@ from typing import Self
 from te_runtime.core.dtypes import WIDE, DType
 from te_runtime.core.layout import Layout
 from te_runtime.core.scaling import Blocks, Labels, ScalingMode
+from te_runtime.ops.quantize.norm import check_norm, statistics
 from te_runtime.ops.quantize.planner import QuantizePlanner
 from te_runtime.plans.spec import SCALAR, Layouts, Op, axis_labels, require_dtype, require_scalar
 from te_runtime.steps.program import Builder
@@ -16,7 +17,8 @@ from te_runtime.steps.program import Builder
 class Quantize(Op, kind="quantize"):
     """The values are x, or:
 
-    - its norm, given "gamma", "rsigma" and for LayerNorm "mu" and "beta";
+    - its norm, given "gamma", "rsigma" and for LayerNorm "mu" and "beta". With `norm`, which is
+      for modes that need not measure, "rsigma" and "mu" are results instead;
     - `activation` of x[..., 0, :], times x[..., 1, :] if that exists;
     - the gradient of that activation, given "grad".
 
@@ -34,6 +36,8 @@ class Quantize(Op, kind="quantize"):
     mode: str = "current"
     hadamard: bool = False
     activation: str | None = None
+    norm: str | None = None  # "layernorm" or "rmsnorm"
+    epsilon: float = 0.0
     zero_centered_gamma: bool = False
     column_sums: bool = False  # also give "sums", in float32
     with_amax: bool = True  # give "amax" also where the mode does not measure it
@@ -41,6 +45,8 @@ class Quantize(Op, kind="quantize"):
     measured: bool = False  # whether such results are among the inputs
 
     def resolve(self, arrays: Layouts) -> Self:
+        if self.norm:
+            check_norm(arrays)
         require_dtype(arrays, "x", WIDE)
         require_dtype(arrays, "grad", (arrays["x"].dtype,))
         for name in ("scale", "seed"):
@@ -67,7 +73,7 @@ class Quantize(Op, kind="quantize"):
     def measurements(self, arrays: Layouts) -> dict[str, Layout]:
         """What must be known of all the values before any is cast."""
         recipe = ScalingMode(self.mode).recipe
-        if not self.q_dtype or "scale" in arrays or (recipe.block[1] and not recipe.two_level):
+        if not self.q_dtype or "scale" in arrays or recipe.is_local:
             return {}
         wanted = {"amax": SCALAR}
         for name, (shape, blocks) in self.copies(arrays).items():
@@ -98,6 +104,8 @@ class Quantize(Op, kind="quantize"):
             results["amax"] = SCALAR
         if self.column_sums:
             results["sums"] = Layout.of(shape[self.flatten_axis :], DType.F32)
+        if self.norm:
+            results |= statistics(arrays["x"], self.norm == "layernorm")
         return results
 
     def labels(self, arrays: Layouts) -> dict[str, Labels]:
@@ -113,6 +121,8 @@ class Quantize(Op, kind="quantize"):
             labels[f"{name}_scales"] = labels[f"{name}_line_amax"] = scales
         if "grad" in arrays:
             own = (*own[:-2], None, own[-1])
+        if self.norm:
+            own = (*own[:-1], None)
         labels = {
             name: tuple(a if a in own else None for a in axes) for name, axes in labels.items()
         }

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from te_runtime.core.dtypes import DType
 from te_runtime.core.scaling import ScalingMode
 from te_runtime.ops.quantize.kernels import add_pass
+from te_runtime.ops.quantize.norm_tiles import add_norm_pass
 from te_runtime.ops.quantize.rules import ScaleRule
 from te_runtime.ops.quantize.sinks import BlockCopy, CastBlocks, CastTensor, Measure, Sink, Store
 from te_runtime.ops.quantize.sources import (
@@ -93,7 +94,10 @@ class QuantizePlanner:
         self.sides = ("colwise", "rowwise") if turned else ("rowwise", "colwise")
         source = Plain(source.x.mT) if turned else source
         self.measured = self._measure(source)
-        if not op.measure_only:
+        if op.norm:
+            assert isinstance(source, Normalized) and not self.measured
+            add_norm_pass(builder, source, op.epsilon, self._sink())
+        elif not op.measure_only:
             add_pass(builder, source, self._sink(), builder.get("sums"))
 
     def _source(self) -> Source:

@@ -42,6 +42,15 @@ __device__ __forceinline__ u32 lanes_max(u32 value) {
   return value;
 }
 
+// The sum over each aligned run of kLanes lanes, in a fixed order.
+template <int kLanes>
+__device__ __forceinline__ float lanes_sum(float value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance; distance /= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
 // A patch's eight rows, dealt out among a run of kLanes lanes. Whatever is done once for each row
 // is then done by one lane, not by all.
 template <int kLanes>

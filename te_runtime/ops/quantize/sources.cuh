@@ -68,6 +68,14 @@ struct Normalized {
     }
     const auto columns = affine.template columns<false>(tile.column(), tile.count(0));
     tile.load(x, patch);
+    apply(tile, columns, means, factors, patch);
+  }
+
+  // Turns a patch of x into its norm, given the mu and rsigma of its rows.
+  __device__ __forceinline__ static void apply(const Tile& tile,
+                                               const typename Affine<G>::Columns& columns,
+                                               const float (&means)[kPack],
+                                               const float (&factors)[kPack], Patch<T>& patch) {
     compute(patch,
             [&](int i, int e) { return columns.apply(e, patch[i].get(e), means[i], factors[i]); });
     if (tile.is_whole()) return;
