@@ -16,11 +16,13 @@ from jax._src.interpreters.ad import JVPTracer, LinearizeTracer
 from jax._src.interpreters.mlir import TokenSet
 from jax._src.interpreters.pxla import global_result_handlers
 from jax._src.mesh import get_concrete_mesh
-from jax._src.sharding_impls import physical_sharding
+from jax._src.sharding import IndivisibleError
+from jax._src.sharding_impls import parse_flatten_op_sharding, physical_sharding
 
 __all__ = [
     "EArray",
     "ExtendedDType",
+    "IndivisibleError",
     "JVPTracer",
     "LinearizeTracer",
     "ShapedArray",
@@ -33,6 +35,7 @@ __all__ = [
     "get_axis_env",
     "get_concrete_mesh",
     "global_result_handlers",
+    "parse_flatten_op_sharding",
     "physical_aval",
     "physical_sharding",
     "prim_requires_devices_during_lowering",

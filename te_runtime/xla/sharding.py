@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -55,6 +56,15 @@ def largest_over_manual_axes(amax: Any, scale: Any) -> Any:
     """One amax for a tensor's shards. Shards whose delayed `scale` differs are separate tensors."""
     axes = ordered(varying_axes([amax]) - varying_axes([] if scale is None else [scale]))
     return _largest(amax, axes) if axes else amax
+
+
+def _spec_on(mesh: Any, argument: Any) -> PartitionSpec:
+    """Shardy may use part of a mesh axis, which no spec can say. Such an operand is gathered."""
+    if not mesh.empty and argument.sharding is not None:
+        with suppress(private.IndivisibleError):
+            chosen = argument.sharding._to_xla_hlo_sharding(argument.ndim)
+            return private.parse_flatten_op_sharding(chosen, mesh)[0]
+    return PartitionSpec()
 
 
 @dataclass(frozen=True)
@@ -151,8 +161,7 @@ class Partitioner:
 
     def on_auto_mesh(self, local: Local, operands: Sequence[Any]) -> Sequence[Any]:
         def partition(mesh: Any, arguments: Any, results: Any) -> Any:
-            given = [getattr(argument.sharding, "spec", ()) for argument in arguments]
-            assignment = self.assign(mesh, given)
+            assignment = self.assign(mesh, [_spec_on(mesh, argument) for argument in arguments])
             inputs, outputs = (
                 tuple(NamedSharding(mesh, s) for s in specs) for specs in self.specs(assignment)
             )
@@ -160,7 +169,7 @@ class Partitioner:
 
         function = custom_partitioning(lambda *whole: tuple(local(*whole)))
         rule, sizes = self._rule()
-        function.def_partition(partition, sharding_rule=rule, **sizes)
+        function.def_partition(partition, decode_shardings=False, sharding_rule=rule, **sizes)
         # The persistent cache does not see into `partition`, so the spec must be in the program.
         with set_xla_metadata(te_spec=hashlib.sha256(str(self.spec).encode()).hexdigest()):
             results: Sequence[Any] = function(*operands)

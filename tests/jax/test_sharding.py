@@ -156,6 +156,15 @@ def test_blocks_that_a_shard_would_cut(kind, mode):
     assert_near(results, jax.jit(partial(dense_step, mode))(*arrays), 1e-5)
 
 
+@pytest.mark.parametrize(("mode", "rows"), [("mxfp8", 64), ("block_1d", 768), ("block_2d", 256)])
+def test_blocks_that_only_half_of_a_mesh_axis_could_share(mode, rows):
+    arrays = draw((rows, 128), (128, 48), 48, (rows, 48))
+    mesh = jax.make_mesh((4,), ("a",), MESHES["auto"][:1], devices=jax.devices("cpu")[:4])
+    with jax.set_mesh(mesh):
+        results = jax.jit(partial(dense_step, mode))(put(mesh, arrays[0], "a"), *arrays[1:])
+    assert_near(results, jax.jit(partial(dense_step, mode))(*arrays), 1e-5)
+
+
 @pytest.mark.parametrize("mode", ["none", "current"])
 def test_uneven_k_and_uneven_tokens(mode):
     def step(x, w, *rest):
@@ -169,14 +178,15 @@ def test_uneven_k_and_uneven_tokens(mode):
 
 @each_kind
 @pytest.mark.parametrize("spec", [P("a", "b"), P("a", None, "b")], ids=["tokens", "features"])
-def test_norms(kind, spec):
+@pytest.mark.parametrize(("mode", "tokens", "width"), [("current", 6, 32), ("mxfp8", 64, 64)])
+def test_norms(kind, spec, mode, tokens, width):
     def step(x, gamma, beta, dy):
-        q = ter.Quantizer("e4m3", "current")
+        q = ter.Quantizer("e4m3", mode)
         tensor, *statistics = ter.normalize(x, gamma, beta, quantizer=q)
         layer = partial(terj.layernorm, norm_type="layernorm")
         return both_passes(layer, [x, gamma, beta], dy), tensor.dequantize(), statistics
 
-    arrays = draw((2, 6, 32), 32, 32, (2, 6, 32))
+    arrays = draw((2, tokens, width), width, width, (2, tokens, width))
     results, compiled = sharded(kind, step, arrays, [spec, P(), P(), spec])
     assert_near(results, jax.jit(step)(*arrays), 1e-5)
     assert bool(moved(compiled)) == (len(spec) == 3)
