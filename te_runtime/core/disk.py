@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 _PATIENCE_SECONDS = 60  # for a process that is making a file; it may have been suspended
 _POLL_SECONDS = 0.02
@@ -41,20 +42,32 @@ def turn_to_make(path: Path) -> Iterator[None]:
 
     This only saves work. Where files cannot be locked, or the wait is long, the caller goes ahead.
     """
-    marker, deadline = path.with_suffix(".lock"), time.monotonic() + _PATIENCE_SECONDS
+    marker = path.with_suffix(".lock")
     with ExitStack() as stack:
         with suppress(OSError, ImportError):
-            import fcntl
-
             path.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(marker.open("ab"))
-            while time.monotonic() < deadline:
-                with suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                time.sleep(_POLL_SECONDS)
+            _lock_or_wait(stack.enter_context(marker.open("ab")))
         try:
             yield
         finally:
             with suppress(OSError):
                 marker.unlink()
+
+
+def _lock_or_wait(marker: BinaryIO) -> None:
+    """Waiters do not exclude each other, so if the first stores nothing, all work at once."""
+    import fcntl
+
+    def lock(kind: int) -> bool:
+        with suppress(BlockingIOError):
+            fcntl.flock(marker, kind | fcntl.LOCK_NB)
+            return True
+        return False
+
+    if lock(fcntl.LOCK_EX):
+        return
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline and os.fstat(marker.fileno()).st_nlink:
+        if lock(fcntl.LOCK_SH):
+            return
+        time.sleep(_POLL_SECONDS)

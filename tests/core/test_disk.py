@@ -3,7 +3,9 @@
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -34,6 +36,21 @@ def test_a_maker_that_never_finishes(tmp_path, monkeypatch, killed):
         holder.kill()
     assert (waited < patience) == killed
     assert not list(tmp_path.iterdir())
+
+
+def test_if_the_first_stores_nothing_the_others_work_at_once(tmp_path):
+    path, together = tmp_path / "kernel.bin", threading.Barrier(3, timeout=5)
+
+    def make():
+        with disk.turn_to_make(path):
+            return together.wait()
+
+    with ThreadPoolExecutor(3) as pool:
+        with disk.turn_to_make(path):
+            others = [pool.submit(make) for _ in range(3)]
+            time.sleep(0.3)
+            assert not together.n_waiting and not any(it.done() for it in others)
+        assert sorted(it.result() for it in others) == [0, 1, 2]
 
 
 def test_the_makers_own_error_is_raised(tmp_path):
