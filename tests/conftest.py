@@ -39,6 +39,9 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="te-runtime-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ["TE_RUNTIME_CACHE"] = folder.name
+    if config.getoption("markexpr") == "gpu":  # where XLA takes long over the smallest program
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(folder.name, "jax")
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     if config.getoption("numprocesses", None):  # the shim compiles while the workers start
         command = [sys.executable, "-c", "import te_runtime.xla.shim"]
         builder = subprocess.Popen(command, env=child_environment(), stderr=subprocess.DEVNULL)
