@@ -9,7 +9,7 @@ from te_runtime.core.layout import Layout
 from te_runtime.core.scaling import Labels
 from te_runtime.ops.quantize.kernels import SumRows
 from te_runtime.ops.quantize.norm_kernels import NormalizeRows, NormGradientRows, gradient_strides
-from te_runtime.ops.quantize.norm_tiles import add_norm_pass, takes_one_pass
+from te_runtime.ops.quantize.norm_tiles import add_one_pass, takes_one_pass
 from te_runtime.ops.quantize.planner import affine_of
 from te_runtime.ops.quantize.rules import ScaleRule
 from te_runtime.ops.quantize.sinks import CastTensor
@@ -93,7 +93,7 @@ class Normalize(Op, kind="normalize"):
         if colwise and takes_one_pass(source, builder.arch):
             rule, scale_inv = ScaleRule(colwise.dtype.max), builder["scale_inv"]
             sink = CastTensor(colwise.dtype, out, colwise, scale, None, rule, amax, scale_inv)
-            add_norm_pass(builder, source, self.epsilon, sink)
+            add_one_pass(builder, source, self.epsilon, sink)
             return
         if colwise and not out:
             out = builder.scratch("rowwise", source.shape, colwise.dtype)

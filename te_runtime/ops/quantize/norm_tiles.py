@@ -85,13 +85,8 @@ def takes_one_pass(source: Normalized, arch: Arch) -> bool:
     return is_whole(source) and x.size * x.dtype.size >= _LEAST_BYTES and casting >= _LEAST_CASTING
 
 
-def add_norm_pass(builder: Builder, source: Normalized, epsilon: float, sink: Sink) -> None:
+def add_one_pass(builder: Builder, source: Normalized, epsilon: float, sink: Sink) -> None:
     """Fill the source's mu and rsigma, and give its values to a sink of FP8 codes."""
-    if takes_one_pass(source, builder.arch):
-        posted = builder.scratch("posted", (round_up(source.shape[0], _TILE), 2), DType.F32)
-        builder.add(Fill(posted))
-        builder.add(NormalizeTiles(source, epsilon, sink, posted))
-        return
-    if source.x.size:
-        builder.add(NormalizeRows(source, epsilon, None, None, None))
-    builder.add(MapTiles(source, sink))
+    posted = builder.scratch("posted", (round_up(source.shape[0], _TILE), 2), DType.F32)
+    builder.add(Fill(posted))
+    builder.add(NormalizeTiles(source, epsilon, sink, posted))

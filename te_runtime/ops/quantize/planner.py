@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from te_runtime.core.dtypes import DType
 from te_runtime.core.scaling import ScalingMode
 from te_runtime.ops.quantize.kernels import add_pass
-from te_runtime.ops.quantize.norm_tiles import add_norm_pass
+from te_runtime.ops.quantize.norm_kernels import NormalizeRows
+from te_runtime.ops.quantize.norm_tiles import add_one_pass, takes_one_pass
 from te_runtime.ops.quantize.rules import ScaleRule
 from te_runtime.ops.quantize.sinks import BlockCopy, CastBlocks, CastTensor, Measure, Sink, Store
 from te_runtime.ops.quantize.sources import (
@@ -96,8 +97,12 @@ class QuantizePlanner:
         self.measured = self._measure(source)
         if op.norm:
             assert isinstance(source, Normalized) and not self.measured
-            add_norm_pass(builder, source, op.epsilon, self._sink())
-        elif not op.measure_only:
+            if takes_one_pass(source, builder.arch):
+                add_one_pass(builder, source, op.epsilon, self._sink())
+                return
+            if source.x.size:
+                builder.add(NormalizeRows(source, op.epsilon, None, None, None))
+        if not op.measure_only:
             add_pass(builder, source, self._sink(), builder.get("sums"))
 
     def _source(self) -> Source:
