@@ -13,12 +13,12 @@ from te_runtime.plans.spec import Spec
 from te_runtime.plans.trial import Trial
 from te_runtime.steps.step import Algorithm
 
-_SEMIFINALISTS = 8
+_NEWCOMERS = 4  # how many of its finds a search sends to the semifinal
 _KIND = ("ID", "TILE_ID", "CLUSTER_SHAPE_ID", "SPLITK_NUM")
 _FINALISTS = 3
 _SEMIFINAL_ROUNDS = 2, 2  # the least, and the most
 _FINAL_ROUNDS = 4, 21
-_CONTEST_SECONDS = 2.6  # of a budget, kept for the semifinal and the final
+_CONTEST_SECONDS = 3.0  # of a budget, kept for the semifinal and the final
 _STORING_SECONDS = 0.1
 _NOISE = 0.01  # a smaller gain does not displace the default
 
@@ -54,7 +54,7 @@ def autotune(spec: Spec, executable: CudaExecutable, budget: float | None) -> Al
 
 
 def _searched(trial: Trial, offered: list[CudaExecutable], deadline: float) -> list[CudaExecutable]:
-    """The default, and the fastest that a search from the offered candidates finds."""
+    """The offered candidates, and the fastest others that a search from them finds."""
     default = offered[0]
     if default.space is None:
         return offered
@@ -71,10 +71,10 @@ def _searched(trial: Trial, offered: list[CudaExecutable], deadline: float) -> l
             return math.inf
 
     ranked = search(starts, default.space.neighbours, seconds, lambda: time.monotonic() < deadline)
-    # A glance is too short to show power draw, in which these settings make kernels differ. So
-    # each kind sends only its fastest, and more kinds get the long rounds.
-    kinds: dict[tuple[int, ...], CudaExecutable] = {}
+    # A glance is too short to show power draw, in which these settings make kernels differ. So it
+    # rules out none of the offered, and each kind sends only its fastest to the long rounds.
+    kinds: dict[tuple[int, ...], Algorithm] = {}
     for algorithm in ranked:
-        kinds.setdefault(tuple(algorithm.config[key] for key in _KIND), built[algorithm])
-    best = list(kinds.values())[:_SEMIFINALISTS]
-    return list(dict.fromkeys([default, *best]))
+        kinds.setdefault(tuple(algorithm.config[key] for key in _KIND), algorithm)
+    newcomers = [built[algorithm] for algorithm in kinds.values() if algorithm not in starts]
+    return [*offered, *newcomers[:_NEWCOMERS]]

@@ -155,8 +155,28 @@ class TestAgainstAModel:
         assert (later.algorithm, later.chosen_by) == (winner, "tuned")
         assert later.algorithms == (default.algorithm, winner)
         assert lowered(pinned=1)[1].algorithm == winner
-        monkeypatch.setattr(autotune, "_SEMIFINALISTS", 1)
+        monkeypatch.setattr(autotune, "_NEWCOMERS", 0)
         assert autotune.autotune(spec, later, 1e-3) == winner
+
+    def test_a_search_keeps_what_is_fast_only_in_long_rounds(self, monkeypatch):
+        class Trial:
+            def __init__(self, spec, default):
+                pass
+
+            def glance(self, candidate):
+                return 100 - candidate.algorithm.config["TILE_ID"]
+
+            def agrees(self, candidate):
+                return True
+
+            def seconds(self, candidates, least, most, within=math.inf):
+                return [50 if it.algorithm == frugal else self.glance(it) for it in candidates]
+
+        monkeypatch.setattr(lt, "heuristic", lambda *_: [result(20), result(10)])
+        monkeypatch.setattr(autotune, "Trial", Trial)
+        spec, default = lowered()
+        frugal = default.algorithms[1]
+        assert autotune.autotune(spec, default, 60) == frugal
 
     def test_batch_invariance_takes_one_algorithm_for_every_m(self):
         assert lowered(16)[1].algorithm != lowered(512)[1].algorithm
