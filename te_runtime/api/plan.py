@@ -61,6 +61,7 @@ class Plan:
     def _prepare(self) -> None:
         self._executable = prepare(self._spec, self._target, self._pinned)
         self._bindings: BoundedCache[Key, Binding] = BoundedCache(_BINDINGS)
+        self._latest_plain: tuple[Any, Any] = None, None  # the signatures, and their binding
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}={layout}" for name, layout in self._spec.inputs.items())
@@ -137,9 +138,15 @@ class Plan:
             probe = PROBES[type(lhs)]
         except ForeignArrayError:
             return self._run(arrays, None)["out"]
-        (a, first), (b, second), (c, third) = probe(lhs), probe(rhs), probe(out)
-        key = ("lhs", "rhs", "out", first, second, third)
-        (self._bindings.get(key) or self._bind(key)).run(arrays, [a, b, c], None)
+        a, first = probe(lhs)
+        b, second = probe(rhs)
+        c, third = probe(out)
+        signatures, binding = self._latest_plain
+        if signatures != (first, second, third):  # comparing costs less than hashing them too
+            key = ("lhs", "rhs", "out", first, second, third)
+            binding = self._bindings.get(key) or self._bind(key)
+            self._latest_plain = key[3:], binding
+        binding.run(arrays, [a, b, c], None)
         return out
 
     def _bind(self, key: Key) -> Binding:

@@ -168,3 +168,13 @@ def test_a_plan_refuses_operands_that_would_give_another_dtype():
     np.testing.assert_allclose(
         ter.plan_gemm(half, half, out_dtype="f32")(wide, wide), 1440000, 1e-6
     )
+
+
+def test_a_call_after_a_good_one_is_still_checked(device):
+    lhs, rhs = halves(0, LHS.shape, "bf16", device), halves(1, RHS.shape, "bf16", device)
+    out, plan = halves(2, (24, 16), "bf16", device), ter.plan_gemm(LHS, RHS)
+    for wrong in (lhs[:8], halves(0, LHS.shape, "f16", device)):
+        assert_close(plan(lhs, rhs, out=out), exact(lhs) @ exact(rhs))
+        for _ in range(2):
+            with pytest.raises((ValueError, TypeError), match="lhs"):
+                plan(wrong, rhs, out=out)
