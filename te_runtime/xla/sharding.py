@@ -61,8 +61,9 @@ def largest_over_manual_axes(amax: Any, scale: Any) -> Any:
 def _spec_on(mesh: Any, argument: Any) -> PartitionSpec:
     """Shardy may use part of a mesh axis, which no spec can say. Such an operand is gathered."""
     if not mesh.empty and argument.sharding is not None:
-        with suppress(private.IndivisibleError):
-            chosen = argument.sharding._to_xla_hlo_sharding(argument.ndim)
+        chosen = argument.sharding._to_xla_hlo_sharding(argument.ndim)
+        # Which of these JAX raises depends on where the part lies in the mesh.
+        with suppress(private.IndivisibleError, KeyError, AssertionError):
             return private.parse_flatten_op_sharding(chosen, mesh)[0]
     return PartitionSpec()
 

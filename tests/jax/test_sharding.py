@@ -165,6 +165,28 @@ def test_blocks_that_only_half_of_a_mesh_axis_could_share(mode, rows):
     assert_near(results, jax.jit(partial(dense_step, mode))(*arrays), 1e-5)
 
 
+def test_blocks_that_only_half_of_a_second_mesh_axis_could_share():
+    code = """
+        from functools import partial
+
+        import jax
+
+        jax.config.update("jax_num_cpu_devices", 8)
+        mesh = jax.make_mesh((2, 4), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2)
+
+        import numpy as np, te_runtime as ter, te_runtime.jax as terj
+
+        layer = partial(terj.dense, quantizer_set=ter.QuantizerSet.create("mxfp8"))
+        step = jax.jit(jax.grad(lambda x, w: layer(x, w).sum(), (0, 1)))
+        x, w = np.random.default_rng(0).standard_normal((2, 64, 128), np.float32)
+        with jax.set_mesh(mesh):
+            results = step(jax.device_put(x, jax.P("b")), w.T)
+        for result, expected in zip(results, step(x, w.T)):
+            np.testing.assert_allclose(result, expected, atol=1e-4)
+    """
+    run_python(code, **platforms("cpu"))
+
+
 @pytest.mark.parametrize("mode", ["none", "current"])
 def test_uneven_k_and_uneven_tokens(mode):
     def step(x, w, *rest):
