@@ -180,6 +180,11 @@ class Plan:
     def _check(self, given: Layouts) -> None:
         out = self._spec.outputs["out"]
         planned = {**self._spec.inputs, "out": out}
+        if "out" not in given and not out.is_row_major:
+            raise ValueError(
+                f"the plan was made for out = {out}, but was called without out; "
+                "pass such an array, or make a plan without one"
+            )
         given = {**given, "out": given.get("out") or Layout.of(out.shape, out.dtype)}
         for name in {**planned, **given}:
             want, got = planned.get(name), given.get(name)

@@ -95,6 +95,15 @@ def test_other_arguments_are_refused(changes, name):
     np.testing.assert_array_equal(codes(arguments["out"]), before)
 
 
+def test_a_plan_for_a_transposed_out_asks_for_one():
+    lhs, rhs = halves(0, LHS.shape, "bf16"), halves(1, RHS.shape, "bf16")
+    out = halves(2, (16, 24), "bf16").T
+    plan = ter.plan_gemm(lhs, rhs, out=out)
+    with pytest.raises(ValueError, match=r"strides \(1, 24\), but was called without out; pass"):
+        plan(lhs, rhs)
+    assert_close(plan(lhs, rhs, out=out), exact(lhs) @ exact(rhs))
+
+
 class TestAnotherCopyThanPlanned:
     @pytest.fixture
     def plan(self):
