@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 
 from te_runtime.core.errors import CudaError
 from te_runtime.executors import tunings
@@ -28,6 +29,9 @@ def autotune(spec: Spec, executable: CudaExecutable, budget: float | None) -> Al
     program, device, start = executable.program, executable.device, time.monotonic()
     if program.main_step is None:
         return None
+    if budget is not None and budget <= _CONTEST_SECONDS:
+        message = f"budget is {budget}, but comparing candidates keeps {_CONTEST_SECONDS:g} s of it"
+        warnings.warn(f"{message}, so nothing is searched; give more", stacklevel=3)
     candidates = [CudaExecutable(program, device, a.name) for a in executable.algorithms]
     default = candidates[0]
     with device.current():
@@ -35,7 +39,7 @@ def autotune(spec: Spec, executable: CudaExecutable, budget: float | None) -> Al
         if budget is not None:
             deadline = start + budget - _CONTEST_SECONDS
             candidates = _searched(trial, candidates, deadline)
-        sound = [c for c in candidates if c is default or trial.agrees(c)]
+        sound = [c for c in candidates if c is default or _is_sound(trial, c)]
         rough = dict(zip(sound, trial.seconds(sound, *_SEMIFINAL_ROUNDS), strict=True))
         # The default always reaches the final, so that a lucky first round cannot displace it.
         finalists = list(
@@ -51,6 +55,14 @@ def autotune(spec: Spec, executable: CudaExecutable, budget: float | None) -> Al
     tunings.save(device, program.main_step, winner, seconds)
     forget_choices()
     return winner
+
+
+def _is_sound(trial: Trial, candidate: CudaExecutable) -> bool:
+    try:
+        return trial.agrees(candidate)
+    except CudaError:  # it was offered, but cannot be launched
+        synchronize_all()  # this raises if the failure has outlived the call
+        return False
 
 
 def _searched(trial: Trial, offered: list[CudaExecutable], deadline: float) -> list[CudaExecutable]:

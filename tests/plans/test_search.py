@@ -147,7 +147,8 @@ class TestAgainstAModel:
         monkeypatch.setattr(autotune, "Trial", Trial)
         monkeypatch.setattr(autotune, "synchronize_all", lambda: None)
         spec, default = lowered()
-        assert autotune.autotune(spec, default, 1e-3) == default.algorithm
+        with pytest.warns(UserWarning, match="budget is 3.*nothing is searched"):
+            assert autotune.autotune(spec, default, 3) == default.algorithm
         winner = autotune.autotune(spec, default, 60)
         assert 0 < allowed[-1] < 60
         assert (winner.config["TILE_ID"], winner.config["CLUSTER_SHAPE_ID"]) == (28, 3)
@@ -156,7 +157,7 @@ class TestAgainstAModel:
         assert later.algorithms == (default.algorithm, winner)
         assert lowered(pinned=1)[1].algorithm == winner
         monkeypatch.setattr(autotune, "_NEWCOMERS", 0)
-        assert autotune.autotune(spec, later, 1e-3) == winner
+        assert autotune.autotune(spec, later, 60) == winner
 
     def test_a_search_keeps_what_is_fast_only_in_long_rounds(self, monkeypatch):
         class Trial:
@@ -177,6 +178,37 @@ class TestAgainstAModel:
         spec, default = lowered()
         frugal = default.algorithms[1]
         assert autotune.autotune(spec, default, 60) == frugal
+
+    @pytest.mark.parametrize("budget", [None, 60])
+    def test_an_offered_algorithm_that_cannot_be_launched(self, monkeypatch, budget):
+        class Trial:
+            def __init__(self, spec, default):
+                pass
+
+            def glance(self, candidate):
+                tile = candidate.algorithm.config["TILE_ID"]
+                if tile == 25:
+                    raise ter.CudaError("cublasLtMatmul", 15, "")
+                return 1 if candidate.algorithm == fastest else 2
+
+            def agrees(self, candidate):
+                return bool(self.glance(candidate))
+
+            def seconds(self, candidates, least, most, within=math.inf):
+                return [self.glance(candidate) for candidate in candidates]
+
+        def lasting_failure():
+            raise ter.CudaError("cuCtxSynchronize", 700, "")
+
+        monkeypatch.setattr(lt, "heuristic", lambda *_: [result(20), result(25), result(10)])
+        monkeypatch.setattr(autotune, "Trial", Trial)
+        spec, default = lowered()
+        fastest = default.algorithms[2]
+        monkeypatch.setattr(autotune, "synchronize_all", lambda: None)
+        assert autotune.autotune(spec, default, budget) == fastest
+        monkeypatch.setattr(autotune, "synchronize_all", lasting_failure)
+        with pytest.raises(ter.CudaError, match="cuCtxSynchronize"):
+            autotune.autotune(spec, default, budget)
 
     def test_batch_invariance_takes_one_algorithm_for_every_m(self):
         assert lowered(16)[1].algorithm != lowered(512)[1].algorithm
