@@ -91,6 +91,20 @@ def lowered(m=512, k=512, pinned=None):
     return spec, CudaExecutable(build_program(spec, DEFAULT_ARCH), GPU, pinned)
 
 
+class ModelTrial:
+    """A subclass's `glance` stands for every launch: it gives the time, or raises."""
+
+    def __init__(self, spec, default):
+        pass
+
+    def agrees(self, candidate):
+        self.glance(candidate)
+        return True
+
+    def seconds(self, candidates, least, most, within=math.inf):
+        return [self.glance(candidate) for candidate in candidates]
+
+
 @pytest.mark.usefixtures("library")
 class TestAgainstAModel:
     def test_neighbours_fit_the_workspace_and_avoid_known_defects(self):
@@ -124,11 +138,8 @@ class TestAgainstAModel:
     def test_the_fastest_right_algorithm_is_stored_and_found(self, monkeypatch):
         allowed = []
 
-        class Trial:
+        class Trial(ModelTrial):
             """Larger tiles and clusters are faster, but 30 is wrong and 29 cannot be launched."""
-
-            def __init__(self, spec, default):
-                pass
 
             def glance(self, candidate):
                 config = candidate.algorithm.config
@@ -142,7 +153,7 @@ class TestAgainstAModel:
 
             def seconds(self, candidates, least, most, within=math.inf):
                 allowed.append(within)
-                return [self.glance(candidate) for candidate in candidates]
+                return super().seconds(candidates, least, most)
 
         monkeypatch.setattr(autotune, "Trial", Trial)
         monkeypatch.setattr(autotune, "synchronize_all", lambda: None)
@@ -160,15 +171,9 @@ class TestAgainstAModel:
         assert autotune.autotune(spec, later, 60) == winner
 
     def test_a_search_keeps_what_is_fast_only_in_long_rounds(self, monkeypatch):
-        class Trial:
-            def __init__(self, spec, default):
-                pass
-
+        class Trial(ModelTrial):
             def glance(self, candidate):
                 return 100 - candidate.algorithm.config["TILE_ID"]
-
-            def agrees(self, candidate):
-                return True
 
             def seconds(self, candidates, least, most, within=math.inf):
                 return [50 if it.algorithm == frugal else self.glance(it) for it in candidates]
@@ -181,21 +186,12 @@ class TestAgainstAModel:
 
     @pytest.mark.parametrize("budget", [None, 60])
     def test_an_offered_algorithm_that_cannot_be_launched(self, monkeypatch, budget):
-        class Trial:
-            def __init__(self, spec, default):
-                pass
-
+        class Trial(ModelTrial):
             def glance(self, candidate):
                 tile = candidate.algorithm.config["TILE_ID"]
                 if tile == 25:
                     raise ter.CudaError("cublasLtMatmul", 15, "")
                 return 1 if candidate.algorithm == fastest else 2
-
-            def agrees(self, candidate):
-                return bool(self.glance(candidate))
-
-            def seconds(self, candidates, least, most, within=math.inf):
-                return [self.glance(candidate) for candidate in candidates]
 
         def lasting_failure():
             raise ter.CudaError("cuCtxSynchronize", 700, "")
