@@ -58,8 +58,15 @@ class Barrier {
         : "memory");
   }
 
-  __device__ __forceinline__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  // Once for a warp. After a branch on the lane, the compiler would no longer know the slot to be
+  // uniform, and would move each wgmma descriptor between register files.
+  __device__ __forceinline__ void arrive_as_warp() {
+    __syncwarp();
+    asm volatile(
+        "{ .reg .pred first; setp.eq.u32 first, %1, 0;\n"
+        "@first mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(this)),
+        "r"(threadIdx.x % 32)
+        : "memory");
   }
 
   __device__ __forceinline__ void arrive_in(u32 block) {

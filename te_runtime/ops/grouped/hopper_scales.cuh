@@ -181,18 +181,14 @@ class ScaleRing {
     ring_.wait_empty(at);
     rows.store(slots_[at.slot].rows, Slot::kUpright ? lane : along_n);
     columns.store(slots_[at.slot].columns, Slot::kUpright ? along_n : lane);
-    __syncwarp();
-    if (lane == 0) ring_.full[at.slot].arrive();
+    ring_.full[at.slot].arrive_as_warp();
   }
 
   __device__ __forceinline__ u32 next(At& at) const { return ring_.next_full(at); }
   __device__ __forceinline__ const Slot& operator[](u32 slot) const { return slots_[slot]; }
 
   // By each warp that reads.
-  __device__ __forceinline__ void release(u32 slot) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) ring_.empty[slot].arrive();
-  }
+  __device__ __forceinline__ void release(u32 slot) { ring_.empty[slot].arrive_as_warp(); }
 
  private:
   Slot slots_[Format::kSlots];
