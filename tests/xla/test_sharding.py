@@ -1,13 +1,17 @@
 """Right results on every kind of mesh, over four CPU devices."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxlib.xla_client import HloSharding, OpSharding
 
 import te_runtime as ter
+from te_runtime.xla.sharding import _spec_on
 from tests.xla.support import assert_equal, integers, lossless_quantizer, permutation, wide
 
 AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2
@@ -105,3 +109,13 @@ def test_partly_manual_shard_map(axis_types):
     x, w = integers(0, (4, 8)), integers(1, (8, 6))
     product = jax.jit(jax.shard_map(ter.gemm, mesh=mesh, **specs))
     assert_equal(product(put(mesh, x, "a", "b"), put(mesh, w, "b")), wide(x) @ wide(w))
+
+
+@pytest.mark.parametrize(
+    ("order", "spec"), [((1, 2, 0), P("b")), ((0, 1, 2), P()), ((0, 2, 1), P()), ((1, 0, 2), P())]
+)
+def test_an_operand_on_part_of_a_mesh_axis_is_gathered(order, spec):
+    chosen = HloSharding.iota_tile((4, 1, 2), (2, 2, 2), order, [OpSharding.Type.REPLICATED])
+    sharding = SimpleNamespace(_to_xla_hlo_sharding=lambda _: chosen)
+    argument = SimpleNamespace(sharding=sharding, ndim=2)
+    assert _spec_on(AbstractMesh((2, 4), ("a", "b")), argument) == spec
