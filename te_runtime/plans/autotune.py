@@ -29,16 +29,12 @@ def autotune(spec: Spec, executable: CudaExecutable, budget: float | None) -> Al
     program, device, start = executable.program, executable.device, time.monotonic()
     if program.main_step is None:
         return None
-    if budget is not None and budget <= _CONTEST_SECONDS:
-        message = f"budget is {budget}, but comparing candidates keeps {_CONTEST_SECONDS:g} s of it"
-        warnings.warn(f"{message}, so nothing is searched; give more", stacklevel=3)
     candidates = [CudaExecutable(program, device, a.name) for a in executable.algorithms]
     default = candidates[0]
     with device.current():
         trial = Trial(spec, default)
         if budget is not None:
-            deadline = start + budget - _CONTEST_SECONDS
-            candidates = _searched(trial, candidates, deadline)
+            candidates = _searched(trial, candidates, start, budget)
         sound = [c for c in candidates if c is default or _is_sound(trial, c)]
         rough = dict(zip(sound, trial.seconds(sound, *_SEMIFINAL_ROUNDS), strict=True))
         # The default always reaches the final, so that a lucky first round cannot displace it.
@@ -65,7 +61,9 @@ def _is_sound(trial: Trial, candidate: CudaExecutable) -> bool:
         return False
 
 
-def _searched(trial: Trial, offered: list[CudaExecutable], deadline: float) -> list[CudaExecutable]:
+def _searched(
+    trial: Trial, offered: list[CudaExecutable], start: float, budget: float
+) -> list[CudaExecutable]:
     """The offered candidates, and the fastest others that a search from them finds."""
     default = offered[0]
     if default.space is None:
@@ -82,7 +80,16 @@ def _searched(trial: Trial, offered: list[CudaExecutable], deadline: float) -> l
             synchronize_all()  # this raises if the failure has outlived the call
             return math.inf
 
-    ranked = search(starts, default.space.neighbours, seconds, lambda: time.monotonic() < deadline)
+    def has_time() -> bool:
+        return time.monotonic() - start < budget - _CONTEST_SECONDS
+
+    ranked = search(starts, default.space.neighbours, seconds, has_time)
+    if len(built) == len(starts) and not has_time():
+        warnings.warn(
+            f"budget is {budget}, but preparing took {time.monotonic() - start:.1f} s and comparing"
+            f" candidates keeps {_CONTEST_SECONDS:g} s, so nothing is searched; give more",
+            stacklevel=4,
+        )
     # A glance is too short to show power draw, in which these settings make kernels differ. So it
     # rules out none of the offered, and each kind sends only its fastest to the long rounds.
     kinds: dict[tuple[int, ...], Algorithm] = {}

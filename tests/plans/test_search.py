@@ -170,6 +170,26 @@ class TestAgainstAModel:
         monkeypatch.setattr(autotune, "_NEWCOMERS", 0)
         assert autotune.autotune(spec, later, 60) == winner
 
+    @pytest.mark.parametrize(
+        ("budget", "invariant", "warns"), [(4, False, True), (6, False, False), (4, True, False)]
+    )
+    def test_a_warning_when_more_time_would_search(
+        self, monkeypatch, recwarn, budget, invariant, warns
+    ):
+        class Trial(ModelTrial):
+            def __init__(self, spec, default):
+                clock.monotonic = lambda: 2
+
+            def glance(self, candidate):
+                return 1
+
+        clock = SimpleNamespace(monotonic=lambda: 0)
+        monkeypatch.setattr(autotune, "time", clock)
+        monkeypatch.setattr(autotune, "Trial", Trial)
+        with ter.options(batch_invariant=invariant):
+            autotune.autotune(*lowered(), budget)
+        assert ["preparing took 2.0 s" in str(it.message) for it in recwarn] == [True] * warns
+
     def test_a_search_keeps_what_is_fast_only_in_long_rounds(self, monkeypatch):
         class Trial(ModelTrial):
             def glance(self, candidate):
