@@ -1,6 +1,5 @@
 """Draw docs/performance.svg from the tables of docs/performance.md. Needs matplotlib."""
 
-import math
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -19,10 +18,6 @@ def table(first_header: str) -> list[list[str]]:
     return [[cell.strip() for cell in row.strip("|").split("|")] for row in rows]
 
 
-def ratio(cell: str) -> float:
-    return math.nan if cell == "\N{EN DASH}" else float(cell)
-
-
 def draw(axes: Any, title: str, labels: list[str], series: dict[str, list[float]]) -> None:
     for (name, ratios), marker in zip(series.items(), "osD^", strict=False):
         axes.plot(ratios, labels, marker, label=name, alpha=0.8)
@@ -39,7 +34,7 @@ def figure() -> Figure:
     left, right = picture.subplots(1, 2)
     dense, grouped = table("M\N{MULTIPLICATION SIGN}N"), table("Shape: groups")
     columns = {"BF16": 2, "BF16, searched": 4, "FP8": 6, "FP8, searched": 8}
-    series = {name: [ratio(row[at]) for row in dense] for name, at in columns.items()}
+    series = {name: [float(row[at]) for row in dense] for name, at in columns.items()}
     draw(left, "Dense", [row[0] for row in dense], series)
     columns = {"forward": 1, "input gradient": 2, "weight gradient": 3}
     series = {
