@@ -236,7 +236,7 @@ class CudaExecutable:
                 store(words_of(vector(*box[::-1]))),
                 store(words_of(vector(*[1] * view.ndim))),  # element strides
                 0,  # no interleaving
-                driver.CU_TENSOR_MAP_SWIZZLE_128B,
+                getattr(driver, f"CU_TENSOR_MAP_SWIZZLE_{box[-1] * size}B"),
                 driver.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 0,  # zeros beyond the edges
             )

@@ -129,6 +129,13 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
+// Lets such a kernel set itself up meanwhile.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // ---- Packs of eight elements, the unit of vector access ----------------------------------------
 
 constexpr int kPack = 8;

@@ -154,7 +154,7 @@ def _views_in(value: object) -> Iterator[View]:
 
 @dataclass(frozen=True)
 class TensorMaps:
-    """An array of TMA descriptors of one view, one for each box, with the 128-byte swizzle."""
+    """An array of TMA descriptors of one view, one for each box, swizzled across a box's width."""
 
     view: View
     boxes: tuple[tuple[int, ...], ...]

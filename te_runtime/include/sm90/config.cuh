@@ -2,8 +2,8 @@
 #pragma once
 
 #include "sm90/mailboxes.cuh"
-#include "sm90/scales.cuh"
 #include "sm90/tma.cuh"
+#include "sm90/weight_scales.cuh"
 
 constexpr int kThreads = (kConsumers + 1) * 128;
 
@@ -17,19 +17,22 @@ struct Config : Parameters {
   using P = Parameters;
   static constexpr bool kFp8 = sizeof(typename P::Lhs) == 1;
   static constexpr bool kShiftedK = P::kRaggedK && !kFp8, kPaddedK = P::kRaggedK && kFp8;
-  static constexpr int kBlockK = kLineBytes / sizeof(typename P::Lhs);
+  static constexpr int kLineK = kLineBytes / sizeof(typename P::Lhs);
+  static constexpr int kLhsBoxes = P::kBlockK / kLineK;  // more than one only beside narrow weights
+  static constexpr int kRhsBytes = kBlockColumns * P::kRhsLineBytes;
   static constexpr bool kGathers = P::kGathersLhs || P::kGathersRhs;
-  static constexpr int kScaleWarps = kFp8 + P::kBlockScales;
+  static constexpr bool kHasWeightScales = P::kDecodes && P::kBlockScales;
+  static constexpr int kScaleWarps = kHasWeightScales ? 2 : kFp8 + P::kBlockScales;
   static constexpr int kGatherWarps = P::kGathersLhs ? 1 : 2 * P::kGathersRhs;  // and lhs's relay
   static_assert(!(kFp8 && kGathers), "scales and gathered rows need the same two warps");
-  static constexpr int kProducerRegisters = kGathers && P::kPingPong ? 56 : 40;  // of 504 in all
   static constexpr int kAtoms = P::kPingPong ? 2 : 1;  // accumulators in a warpgroup
   static constexpr int kWarpsPerTile = kConsumers / kAtoms * 4;
+  using Queue = WorkQueue<P::kClusterSize, P::kQueueSlots>;
   using Scales = ScalePipeline<P>;
   using LhsMaps = TensorMaps<P::kLhsKMajor ? P::kTileRows / P::kLoadGranularity : 1>;
 
   __device__ __forceinline__ static int k_blocks(const WorkTile& work) {
-    return ceil_div<u32>(work.k, kBlockK);
+    return ceil_div<u32>(work.k, P::kBlockK);
   }
 
   // How many of a stage's lines are loaded.
@@ -42,14 +45,15 @@ struct Config : Parameters {
 template <class Config>
 struct alignas(1024) Shared {
   struct Stage {
-    u8 rhs[kBlockColumns * kLineBytes];
-    u8 lhs[Config::kTileRows * kLineBytes];
+    u8 rhs[Config::kRhsBytes];
+    u8 lhs[Config::kLhsBoxes * Config::kTileRows * kLineBytes];
   } stages[Config::kStages];
   uint4 staging[kConsumers][Config::kStagingBytes / sizeof(uint4)];  // for each one's store
   Pipeline<Config::kStages> pipeline;
-  WorkQueue<Config::kClusterSize> queue;
+  typename Config::Queue queue;
   Barrier turns[kConsumers];  // in ping-pong, whose main loop may start
   Barrier gathered[Config::kGathersLhs ? Config::kStages : 1];  // this block's half has landed
   Choose<Config::kFp8, typename Config::Scales, NoScales> scales;
+  Choose<Config::kHasWeightScales, StageScales<Config>, NoScales> weight_scales[Config::kStages];
   Choose<Config::kExchanges, Mailboxes, NoScales> mailboxes;
 };

@@ -59,7 +59,7 @@ class Consumer {
  private:
   Shared<Config>& shared_;
   const SharedLines stages_;
-  typename WorkQueue<Config::kClusterSize>::State in_queue_;
+  typename Config::Queue::State in_queue_;
   PipelineState<Config::kStages> in_stages_;
   typename Config::Scales::State in_scales_;
 };

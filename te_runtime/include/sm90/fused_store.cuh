@@ -32,12 +32,12 @@ class FusedStore {
   static constexpr bool kTakesEarly = false;
   static constexpr bool kReusesAccumulator = true;  // its registers, so the main loop discards it
 
-  __device__ __forceinline__ FusedStore(const Epilogue& epilogue, const TensorMap&, int n,
-                                        Shared<Config>& shared, int id)
+  __device__ __forceinline__ FusedStore(const Epilogue& epilogue, const TensorMap&,
+                                        const Extents& extents, Shared<Config>& shared, int id)
       : epilogue_(epilogue),
         shared_(shared),
         staging_(reinterpret_cast<float*>(shared.staging[id])),
-        columns_(n >> kPaired),
+        columns_(int(extents.n) >> kPaired),
         id_(id) {}
 
   // The epilogue's inputs travel to the L2 cache while the tile is multiplied.
@@ -128,7 +128,7 @@ class FusedStore {
     const int first = threadIdx.x % kPacks * (kPack << kInterleaved);
 #pragma unroll
     for (int n = 0; n < kPack << kPaired; n += 4) {
-      const int column = first + (kInterleaved ? n : n / kPack * kMmaWidth + n % kPack);
+      const int column = first + (kInterleaved ? n : n / kPack * (kColumns / 2) + n % kPack);
       const float4 four =
           *reinterpret_cast<const float4*>(staging_ + row * kColumns + swizzled(row, column));
       const float values[] = {four.x, four.y, four.z, four.w};

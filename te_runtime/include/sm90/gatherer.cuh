@@ -24,7 +24,7 @@ class Gatherer {
       : shared_(shared), source_(source), warp_(warp), rank_(rank_in_cluster()) {}
 
   __device__ __forceinline__ void run() {
-    typename WorkQueue<Config::kClusterSize>::State in_queue;
+    typename Config::Queue::State in_queue;
     for (WorkTile work; (work = shared_.queue.pop_in_warp(in_queue)).rows;) {
       if constexpr (Config::kRaggedK) {
         along_k(work);
@@ -143,7 +143,7 @@ class Gatherer {
 template <class Config>
 __device__ __forceinline__ void relay_gathered(Shared<Config>& shared) {
   static_assert(Config::kClusterSize == 2);
-  typename WorkQueue<2>::State in_queue;
+  typename Config::Queue::State in_queue;
   PipelineState<Config::kStages> at;
   const u32 rank = rank_in_cluster();
   for (WorkTile work; (work = shared.queue.pop(in_queue, 1)).rows;) {

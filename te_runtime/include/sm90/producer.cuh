@@ -10,13 +10,13 @@ class Producer {
       : shared_(shared), lhs_(lhs), rhs_(rhs), rank_(rank_in_cluster()), columns_(columns) {}
 
   __device__ __forceinline__ void run() {
-    typename WorkQueue<Config::kClusterSize>::State in_queue;
+    typename Config::Queue::State in_queue;
     PipelineState<Config::kStages> at;
     for (WorkTile work; (work = shared_.queue.pop(in_queue, 1)).rows;) {
       const int rows = Config::lhs_lines(work), k_blocks = Config::k_blocks(work);
       // A shifted K's blocks line up with the group's end. What the first has too much lies below
       // zero, where TMA gives zeros in place of the previous group.
-      int k = Config::kShiftedK ? work.k - k_blocks * Config::kBlockK : 0;
+      int k = Config::kShiftedK ? work.k - k_blocks * Config::kBlockK : work.first_k;
       if constexpr (Config::kPaddedK) {
         k = max(work.origin, 0) + (k_blocks - 1) * Config::kBlockK;
         work.group = work.origin = min(work.origin, 0);
@@ -25,8 +25,8 @@ class Producer {
       for (int k_block = 0; k_block < k_blocks; ++k_block, k += kStride, at.advance()) {
         shared_.pipeline.wait_empty(at);
         Barrier& arrived = shared_.pipeline.full[at.slot];
-        const int lines = !Config::kGathersRhs * kBlockColumns + !Config::kGathersLhs * rows;
-        arrived.arrive_expecting(lines * kLineBytes);
+        arrived.arrive_expecting(!Config::kGathersRhs * Config::kRhsBytes +
+                                 !Config::kGathersLhs * Config::kLhsBoxes * rows * kLineBytes);
         auto& stage = shared_.stages[at.slot];
         if constexpr (!Config::kGathersRhs) load_rhs(stage.rhs, arrived, work, k);
         if constexpr (!Config::kGathersLhs) load_lhs(stage.lhs, arrived, work, rows, k);
@@ -40,13 +40,14 @@ class Producer {
 
   __device__ __forceinline__ void load_rhs(u8* to, Barrier& arrived, const WorkTile& work, int k) {
     constexpr int kBoxes = Config::kRhsKMajor && Config::kPairing != Pairing::kHalves ? 1 : 2;
+    if constexpr (Config::kDecodes) k /= Config::kBlockK / Config::kRhsLineBytes;  // in bytes
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const int column = first_column<Config>(work, box, columns_);
       const int3 at = Config::kRhsKMajor
                           ? int3{k, column, work.group}
                           : int3{column, k, Config::kShiftedK ? work.origin : work.group};
-      rhs_.load(to + box * kPanelBytes, arrived, at);
+      rhs_.load(to + box * Config::kRhsBytes / 2, arrived, at);
     }
   }
 
@@ -57,7 +58,11 @@ class Producer {
     if constexpr (Config::kLhsKMajor) {
       const TensorMap& map = lhs_.maps[rows / kUnit - 1];
       const int first = rank_ * (rows / kBlocks);
-      map.load<kBlocks>(to + first * kLineBytes, arrived, {k, work.row + first, work.origin});
+#pragma unroll
+      for (int box = 0; box < Config::kLhsBoxes; ++box) {
+        map.load<kBlocks>(to + (box * Config::kTileRows + first) * kLineBytes, arrived,
+                          {k + box * Config::kLineK, work.row + first, work.origin});
+      }
     } else {
 #pragma unroll
       for (int down = 0; down < Config::kTileRows; down += kBlocks * kPanelSide) {
@@ -75,12 +80,32 @@ class Producer {
   const int rank_, columns_;
 };
 
+// By each of two warps, which take the stages in turn.
+template <class Config>
+__device__ __forceinline__ void load_weight_scales(Shared<Config>& shared,
+                                                   const typename Config::RhsScales& scales,
+                                                   int columns, u32 turn) {
+  typename Config::Queue::State in_queue;
+  PipelineState<Config::kStages> at;
+  for (WorkTile work; (work = shared.queue.pop_in_warp(in_queue)).rows;) {
+#pragma unroll 1
+    for (int k = 0; k < work.k; k += Config::kBlockK, at.advance()) {
+      if (turn++ % 2) continue;
+      StageScales<Config>::load(scales, work, columns, k, [&]() -> StageScales<Config>& {
+        shared.pipeline.wait_empty(at);
+        return shared.weight_scales[at.slot];
+      });
+      shared.pipeline.full[at.slot].arrive_as_warp();
+    }
+  }
+}
+
 // By each of Config::kScaleWarps warps, which fill the slots in turn.
 template <class Config>
 __device__ __forceinline__ void load_scales(Shared<Config>& shared, const OperandScales& lhs,
                                             const OperandScales& rhs, int columns, int index) {
   static_assert(Config::kScaleSlots % Config::kScaleWarps == 0, "a slot has one writer");
-  typename WorkQueue<Config::kClusterSize>::State in_queue;
+  typename Config::Queue::State in_queue;
   typename Config::Scales::State at;
   for (WorkTile work; (work = shared.queue.pop_in_warp(in_queue)).rows;) {
     const int k_blocks = Config::kBlockScales ? Config::k_blocks(work) : 1;

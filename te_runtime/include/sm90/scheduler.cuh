@@ -6,7 +6,8 @@
 
 struct Extents {
   i64 m, n, k;
-  i64 raster_group;  // how many row tiles are visited together, column by column
+  i64 raster_group;                   // how many row tiles are visited together, column by column
+  i64 splits, split_k, split_stride;  // K's parts, their length, and that of their partial sums
 };
 
 // A cluster's tile. One with no rows ends the kernel.
@@ -14,6 +15,7 @@ struct alignas(16) WorkTile {
   i32 group, row, rows, column;
   i32 origin, k;  // where lhs's matrix or a ragged K starts, and how much is summed
   i32 number;     // among all groups' row tiles
+  i32 first_k;    // of a split K's part
 };
 
 // A group's tiles have a multiple of Config::kGranularity rows, except for the last.
@@ -26,8 +28,13 @@ struct Scheduler {
   // The tiles of ragged groups differ in cost, so clusters draw them from a counter. With none,
   // they take turns.
   __device__ __forceinline__ WorkTile next(u32 turn) const {
-    return tile(counter ? atomicAdd(counter, 1)
-                        : (turn * gridDim.x + blockIdx.x) / Config::kClusterSize);
+    const u32 number =
+        counter ? atomicAdd(counter, 1) : (turn * gridDim.x + blockIdx.x) / Config::kClusterSize;
+    if constexpr (!Config::kDecodes) return tile(number);
+    WorkTile work = tile(number / u32(extents.splits));
+    work.first_k = number % u32(extents.splits) * extents.split_k;
+    if (work.origin >= 0) work.k = min(extents.split_k, extents.k - work.first_k);
+    return work;
   }
 
   __device__ __forceinline__ WorkTile tile(u32 number) const {
@@ -69,10 +76,9 @@ struct Scheduler {
 };
 
 // Carries tiles from one thread of the cluster's first block to the warps of every block.
-template <int kClusterSize>
+template <int kClusterSize, int kSlots>
 class WorkQueue {
  public:
-  static constexpr int kSlots = 2;
   using State = PipelineState<kSlots>;
 
   __device__ __forceinline__ void init(u32 reading_warps) {
@@ -101,7 +107,7 @@ class WorkQueue {
     // An arrival in another block can overtake reads that queue behind global loads, and the slot
     // would be refilled under them. This is always true, but makes it wait for every word.
     const bool has_arrived = ((work.group + 1) | work.row | work.rows | work.column |
-                              (work.origin + 1) | work.k | work.number) >= 0;
+                              (work.origin + 1) | work.k | work.number | work.first_k) >= 0;
     __syncwarp(lanes);
     if (threadIdx.x % 32 == 0 && has_arrived) pipeline_.empty[at.slot].arrive_in(0);
     work.column += rank_in_cluster() * kBlockColumns;
@@ -112,7 +118,7 @@ class WorkQueue {
   __device__ __forceinline__ WorkTile pop_in_warp(State& at) {
     const WorkTile w = pop(at, kAllLanes);
     return {uniform(w.group),  uniform(w.row), uniform(w.rows), uniform(w.column),
-            uniform(w.origin), uniform(w.k),   w.number};
+            uniform(w.origin), uniform(w.k),   w.number,        w.first_k};
   }
 
  private:
@@ -122,10 +128,11 @@ class WorkQueue {
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, "
         "%5}, [%1];\n"
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0 + 16], {%6, %7, %8, "
-        "%8}, "
+        "%9}, "
         "[%1];" ::"r"(address_in_block(&slots_[slot], block)),
         "r"(address_in_block(&pipeline_.full[slot], block)), "r"(work.group), "r"(work.row),
-        "r"(work.rows), "r"(work.column), "r"(work.origin), "r"(work.k), "r"(work.number)
+        "r"(work.rows), "r"(work.column), "r"(work.origin), "r"(work.k), "r"(work.number),
+        "r"(work.first_k)
         : "memory");
   }
 

@@ -3,7 +3,8 @@
 #include "sm90/tma_store.cuh"
 
 // For Mainloop. take() only rounds the accumulator into spare registers, which leave subtile by
-// subtile while the tensor cores work on the next tile.
+// subtile while the tensor cores work on the next tile. DecodingMainloop has none to spare, so
+// there they leave at once.
 template <class Config>
 class DeferredStore {
   using Writer = SubtileWriter<Config>;
@@ -15,9 +16,9 @@ class DeferredStore {
   static constexpr bool kReusesAccumulator = false;
 
   __device__ __forceinline__ DeferredStore(const typename Config::Epilogue& epilogue,
-                                           const TensorMap& out, int columns,
+                                           const TensorMap& out, const Extents& extents,
                                            Shared<Config>& shared, int id)
-      : writer_{epilogue, out, columns},
+      : writer_{epilogue, out, int(extents.n)},
         staging_(reinterpret_cast<Staging&>(shared.staging[id])),
         id_(id) {}
 
@@ -34,7 +35,7 @@ class DeferredStore {
   template <class ValuesOf>
   __device__ __forceinline__ void take(ValuesOf values_of, const WorkTile& work, Part part) {
     const auto accumulator = values_of(Constant<0>{});
-    while (rows_left_ > 0) advance();
+    if constexpr (!Config::kDecodes) flush();
     if constexpr (Config::kFp8) {  // it has scales, which alpha can join
       round(scaled(accumulator.accumulator, accumulator.scales.times(alpha_)),
             [&](float sum, int h) { return sum + bias_[h]; });
@@ -45,6 +46,7 @@ class DeferredStore {
     }
     group_ = work.group, row_ = work.row, column_ = work.column + part.column;
     rows_left_ = work.rows, subtile_ = 0;
+    if constexpr (Config::kDecodes) flush();
   }
 
   __device__ __forceinline__ void advance() {
@@ -63,11 +65,15 @@ class DeferredStore {
   }
 
   __device__ __forceinline__ void finish() {
-    while (rows_left_ > 0) advance();
+    if constexpr (!Config::kDecodes) flush();
     TensorMap::wait_for_stores();
   }
 
  private:
+  __device__ __forceinline__ void flush() {
+    while (rows_left_ > 0) advance();
+  }
+
   template <class Values, class Adjust>
   __device__ __forceinline__ void round(const Values& accumulator, Adjust adjust) {
     unrolled<kTileRows / 4>([&](auto word) {
@@ -107,9 +113,10 @@ class ImmediateStore {
   static constexpr bool kTakesEarly = true;
 
   __device__ __forceinline__ ImmediateStore(const typename Config::Epilogue& epilogue,
-                                            const TensorMap& out, int columns,
+                                            const TensorMap& out, const Extents& extents,
                                             Shared<Config>& shared, int id)
-      : writer_{epilogue, out, columns}, staging_(reinterpret_cast<Staging&>(shared.staging[id])) {}
+      : writer_{epilogue, out, int(extents.n)},
+        staging_(reinterpret_cast<Staging&>(shared.staging[id])) {}
 
   __device__ __forceinline__ void prepare(const WorkTile& work, Part) {
     alpha_ = writer_.epilogue.of(work.group).alpha;

@@ -58,20 +58,26 @@ class SharedOperand {
 #define TE_REGISTERS_224 TE_REGISTERS_208 ", d%5_104, d%5_105, d%5_106, d%5_107, d%5_108, d%5_109, d%5_110, d%5_111"
 #define TE_REGISTERS_240 TE_REGISTERS_224 ", d%5_112, d%5_113, d%5_114, d%5_115, d%5_116, d%5_117, d%5_118, d%5_119"
 #define TE_REGISTERS_256 TE_REGISTERS_240 ", d%5_120, d%5_121, d%5_122, d%5_123, d%5_124, d%5_125, d%5_126, d%5_127"
-#define TE_WGMMA(n, kind, tail)                                                              \
+#define TE_WGMMA(n, kind, operands, ...)                                                     \
   if constexpr (kN == n)                                                                     \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0;\n"                               \
                  "wgmma.mma_async.sync.aligned.m64n" #n kind                                 \
-                 " {" TE_REGISTERS_##n "}, %0, %1, add, 1, 1" tail "; }"                          \
-                 :: "l"(a.descriptor(slice)), "l"(b.descriptor(slice)), "r"(int(add)),       \
-                    "n"(int(!kAKMajor)), "n"(int(!kBKMajor)), "n"(kAtom));
-#define TE_WGMMA_ANY_N(kind, tail)                                                           \
-  TE_WGMMA(16, kind, tail) TE_WGMMA(32, kind, tail) TE_WGMMA(48, kind, tail)                 \
-  TE_WGMMA(64, kind, tail) TE_WGMMA(80, kind, tail) TE_WGMMA(96, kind, tail)                 \
-  TE_WGMMA(112, kind, tail) TE_WGMMA(128, kind, tail) TE_WGMMA(144, kind, tail)              \
-  TE_WGMMA(160, kind, tail) TE_WGMMA(176, kind, tail) TE_WGMMA(192, kind, tail)              \
-  TE_WGMMA(208, kind, tail) TE_WGMMA(224, kind, tail) TE_WGMMA(240, kind, tail)              \
-  TE_WGMMA(256, kind, tail)
+                 " {" TE_REGISTERS_##n "}, " operands "; }" :: __VA_ARGS__);
+#define TE_WGMMA_ANY_N(...)                                                                  \
+  TE_WGMMA(16, __VA_ARGS__) TE_WGMMA(32, __VA_ARGS__) TE_WGMMA(48, __VA_ARGS__)              \
+  TE_WGMMA(64, __VA_ARGS__) TE_WGMMA(80, __VA_ARGS__) TE_WGMMA(96, __VA_ARGS__)              \
+  TE_WGMMA(112, __VA_ARGS__) TE_WGMMA(128, __VA_ARGS__) TE_WGMMA(144, __VA_ARGS__)           \
+  TE_WGMMA(160, __VA_ARGS__) TE_WGMMA(176, __VA_ARGS__) TE_WGMMA(192, __VA_ARGS__)           \
+  TE_WGMMA(208, __VA_ARGS__) TE_WGMMA(224, __VA_ARGS__) TE_WGMMA(240, __VA_ARGS__)           \
+  TE_WGMMA(256, __VA_ARGS__)
+#define TE_A_IN_SHARED(kind, tail)                                                           \
+  TE_WGMMA_ANY_N(kind, "%0, %1, add, 1, 1" tail, "l"(a.descriptor(slice)),                   \
+                 "l"(b.descriptor(slice)), "r"(int(add)), "n"(int(!kAKMajor)),               \
+                 "n"(int(!kBKMajor)), "n"(kAtom))
+#define TE_A_IN_REGISTERS(kind)                                                              \
+  TE_WGMMA_ANY_N(kind, "{%0, %3, %4, %6}, %1, add, 1, 1, 0", "r"(a[0]),                      \
+                 "l"(b.descriptor(slice)), "r"(int(add)), "r"(a[1]), "r"(a[2]), "n"(kAtom),  \
+                 "r"(a[3]))
 // clang-format on
 
 // Calls visit(Constant<i>) for kCount values of i, from kFirst on.
@@ -79,7 +85,7 @@ template <int kCount, int kFirst = 0, class Visit>
 __device__ __forceinline__ void unrolled(Visit visit) {
   if constexpr (kCount == 1) {
     visit(Constant<kFirst>{});
-  } else {
+  } else if constexpr (kCount > 1) {
     unrolled<kCount / 2, kFirst>(visit);
     unrolled<kCount - kCount / 2, kFirst + kCount / 2>(visit);
   }
@@ -106,17 +112,28 @@ struct AccumulatorAtom {
                                                   SharedOperand<kBKMajor> b, int slice, bool add) {
     static_assert(sizeof(A) == 2 || (kAKMajor && kBKMajor), "FP8 cannot be transposed");
     if constexpr (is_same<A, bf16>) {
-      TE_WGMMA_ANY_N("k16.f32.bf16.bf16", ", %3, %4")
+      TE_A_IN_SHARED("k16.f32.bf16.bf16", ", %3, %4")
     } else if constexpr (is_same<A, f16>) {
-      TE_WGMMA_ANY_N("k16.f32.f16.f16", ", %3, %4")
+      TE_A_IN_SHARED("k16.f32.f16.f16", ", %3, %4")
     } else if constexpr (is_same<A, e4m3> && is_same<B, e4m3>) {
-      TE_WGMMA_ANY_N("k32.f32.e4m3.e4m3", "")
+      TE_A_IN_SHARED("k32.f32.e4m3.e4m3", "")
     } else if constexpr (is_same<A, e4m3>) {
-      TE_WGMMA_ANY_N("k32.f32.e4m3.e5m2", "")
+      TE_A_IN_SHARED("k32.f32.e4m3.e5m2", "")
     } else if constexpr (is_same<B, e4m3>) {
-      TE_WGMMA_ANY_N("k32.f32.e5m2.e4m3", "")
+      TE_A_IN_SHARED("k32.f32.e5m2.e4m3", "")
     } else {
-      TE_WGMMA_ANY_N("k32.f32.e5m2.e5m2", "")
+      TE_A_IN_SHARED("k32.f32.e5m2.e5m2", "")
+    }
+  }
+
+  // The same, with a slice of A in registers.
+  template <class T, int kN>
+  __device__ __forceinline__ static void multiply(const u32 (&a)[4], SharedOperand<true> b,
+                                                  int slice, bool add) {
+    if constexpr (is_same<T, bf16>) {
+      TE_A_IN_REGISTERS("k16.f32.bf16.bf16")
+    } else {
+      TE_A_IN_REGISTERS("k16.f32.f16.f16")
     }
   }
 

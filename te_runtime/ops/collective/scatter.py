@@ -40,7 +40,7 @@ class ScatterPlanner:
 
     def plan(self) -> None:
         if not all(self.shape):  # only reductions have anything to write
-            add_separate_epilogue(self.builder, self.epilogue, None)
+            add_separate_epilogue(self.builder, self.epilogue)
             return
         if self.implementation == "ring":
             self._ring()

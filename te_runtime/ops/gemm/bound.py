@@ -1,7 +1,7 @@
 """An epilogue as one expression over [batch, rows, columns] views, which a kernel evaluates."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
@@ -35,8 +35,8 @@ class BoundEpilogue:
 
     def __str__(self) -> str:
         names = {load.name for load, _ in self.inputs}
-        product = self.input("product")
-        terms = [product.buffer if isinstance(product, View) else "product"]
+        part = self.view("part0")
+        terms = [part.buffer if part else "product"]
         terms += ["beta * c"] * ("c" in names) + ["bias"] * ("bias" in names)
         results = dict.fromkeys(lanes[0].buffer for lanes in self.outputs)
         return f"{self.name}({' + '.join(terms)}) -> {', '.join(results)}"
@@ -127,15 +127,16 @@ def _lane(product: HostArray, load: Load) -> HostArray:
     return np.split(product, 1 + (load.pairing in ("halves", "stacked")), 1)[load.lane]
 
 
-def _whole_expression(epilogue: EpilogueArguments, has_product: bool) -> Expression:
-    """The function, of the product and the terms that are added to it."""
+def _whole_expression(epilogue: EpilogueArguments, parts: Sequence[str]) -> Expression:
+    """The function, of the sum of the product's parts and the terms that are added to it."""
     graph, views, alpha = Graph(), epilogue.views, epilogue.numbers["alpha"]
 
     def load(each: Load) -> Scalar:
         if each.name != "acc":
             return graph.load(*each)
-        value = graph.load("product", *each[1:]) if has_product else graph.constant(0)
-        if has_product and alpha != 1.0:
+        value, *others = [graph.load(name, *each[1:]) for name in parts] or [graph.constant(0)]
+        value = sum(others, value)
+        if parts and alpha != 1.0:
             value = graph.load("alpha") * value
         if "c" in views:  # with a beta of 0, a NaN there stays out
             beta = graph.load("beta")
@@ -159,18 +160,18 @@ def _whole_expression(epilogue: EpilogueArguments, has_product: bool) -> Express
 
 
 def bind(
-    builder: Builder, epilogue: EpilogueArguments, product: View | None = None, *, fused: bool
+    builder: Builder, epilogue: EpilogueArguments, parts: Sequence[View] = (), *, fused: bool
 ) -> BoundEpilogue:
-    """A `fused` kernel holds the product itself. Otherwise None stands for zeros.
+    """A `fused` kernel holds the product itself. Otherwise that is the sum of `parts`.
 
     The outputs of a reduction are still its own array, which `Reductions` replaces.
     """
-    function = epilogue.function
-    expression = _whole_expression(epilogue, fused or product is not None)
+    function, named = epilogue.function, {f"part{i}": part for i, part in enumerate(parts)}
+    expression = _whole_expression(epilogue, ["product"] if fused else list(named))
     base = lane_shape(epilogue.shape, function.pairing("acc"))
     base = (max(base[0], 1), *base[1:]) if epilogue.ragged else base
     arrays: dict[str, View | float] = {**epilogue.views, **epilogue.numbers}
-    arrays |= {"reads_c": arrays["beta"]} | ({"product": product} if product else {})
+    arrays |= {"reads_c": arrays["beta"], **named}
     c = epilogue.views.get("c")
     if c and len(function.pairings) > 1:
         arrays["c"] = builder.stage(c, c.shape, "it may be out, whose lanes lie otherwise")

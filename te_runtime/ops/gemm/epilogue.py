@@ -221,10 +221,10 @@ class EpilogueArguments:
     def product_split(self) -> tuple[int, int]:
         return self.batch_axes, len(self.shape) - self.column_axes
 
-    def scratch(self, builder: Builder, name: str, pairing: str | None) -> View:
-        """Room for a result of that pairing, in float32."""
+    def scratch(self, builder: Builder, name: str, pairing: str | None, *stack: int) -> View:
+        """Room for a result of that pairing, or a stack of them, in float32."""
         shape = whole_shape(lane_shape(self.shape, self.function.pairing("acc")), pairing)
-        return builder.scratch(name, shape[self.ragged :], DType.F32)
+        return builder.scratch(name, (*stack, *shape[self.ragged :]), DType.F32)
 
     def bare(self, out: View) -> Self:
         """alpha * product alone."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 from te_runtime.core.dtypes import HostArray
 from te_runtime.core.grouping import GROUP_PADDING
@@ -15,7 +16,7 @@ from te_runtime.steps.step import Kernel, Memory
 
 @dataclass(frozen=True)
 class ProductKernel(Kernel):
-    written = ("epilogue",)
+    written: ClassVar[tuple[str, ...]] = ("epilogue",)
 
     lhs: Matrices
     rhs: Matrices

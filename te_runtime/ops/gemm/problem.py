@@ -36,12 +36,16 @@ class Matrices(NamedTuple):
         if self.row_index:
             at[self.gathered_axis] = memory[self.row_index][at[self.gathered_axis]]
         values: HostArray = memory[self.data][at[0]][at[1], at[2]].astype(np.float32)
+        return values * self.spread(memory, group, rows, k) if self.scales else values
+
+    def spread(self, memory: Memory, group: int, rows: slice, k: slice) -> HostArray:
+        """The scale of each of those elements."""
         if not self.scales:
-            return values
-        scales = memory[self.scales][min(group, self.scales.shape[0] - 1)]
+            return np.ones((1, 1), np.float32)
+        scales = memory[self.scales][min(group, self.scales.shape[0] - 1)].astype(np.float32)
         sides = zip(self.shape[1:], (rows, k), self.block, strict=True)
         down, across = (np.arange(n)[part] // (side or n or 1) for n, part, side in sides)
-        return np.asarray(values * scales[np.ix_(down, across)])
+        return np.asarray(scales[np.ix_(down, across)])
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,15 @@ class OrderedOperand:
         return self._stored_axes[-1:] == [len(self.axes) - 1]
 
     @property
+    def is_one_matrix_each(self) -> bool:
+        """Whether its rows and its K are the two sides that its blocks were laid over."""
+        axes, batch, storage = self._stored_axes, self.batch_axes, self.storage
+        if storage.is_ragged or (storage.grouped and (batch, axes[0]) != (1, 0)):
+            return False
+        is_matrix = len(axes) - batch == 2 and storage.column_axes == 1 == self.k_axes
+        return is_matrix or (axes == sorted(axes) and storage.column_axes == self.k_axes)
+
+    @property
     def view(self) -> View:
         return self.operand.data.permute(self._stored_axes)
 
@@ -108,13 +121,14 @@ class OrderedOperand:
 
     def scales(self, builder: Builder) -> View | None:
         """As `Matrices` has them."""
-        storage, scales, axes = self.storage, self.operand.scales, self._stored_axes
-        if scales is None:
-            return None
+        return self.operand.scales and self.like_scales(builder, self.operand.scales)
+
+    def like_scales(self, builder: Builder, scales: View) -> View:
+        storage, operand = self.storage, replace(self.operand, scales=scales)
         if storage.has_blocks and self.batch_axes and not storage.grouped:
-            scales = scales.permute(axes)
+            scales = scales.permute(self._stored_axes)
         else:
-            scales = scales if storage.grouped else self.operand.scale_matrix(builder)
+            scales = scales if storage.grouped else operand.scale_matrix(builder)
             shape = scales.shape if storage.scales_by_group else (1, *scales.shape)
             scales = scales.reshaped((*shape, 1, 1)[:3])
             scales = scales if self.has_k_last else scales.mT
@@ -181,6 +195,7 @@ class Problem:
     fast_accum: bool
     tf32: bool
     batch_invariant: bool
+    partials: View | None = None  # room for the sums of K's parts, of which the result is the first
 
     @property
     def operands(self) -> tuple[OrderedOperand, OrderedOperand]:

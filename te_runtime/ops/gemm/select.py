@@ -8,6 +8,7 @@ from te_runtime.core.dtypes import DType, common_dtype
 from te_runtime.core.errors import UnsupportedError
 from te_runtime.core.storage import PLAIN
 from te_runtime.ops.gemm import cublaslt, hopper, portable, separate
+from te_runtime.ops.gemm.hopper import weight_only
 from te_runtime.ops.gemm.hopper.kernel import HopperProduct
 from te_runtime.ops.gemm.problem import OrderedOperand, Problem
 from te_runtime.ops.quantize.kernels import MapTiles
@@ -32,6 +33,7 @@ BACKENDS: dict[str, Backend] = {"hopper": hopper, "cublaslt": cublaslt, "portabl
 
 def plan_product(builder: Builder, problem: Problem) -> None:
     if not _is_zero(problem):
+        problem = _with_weights_placed(builder, problem)
         problem = _with_rows_copied(builder, _with_operands_accepted(builder, problem))
         problem = _with_rows_gathered(builder, problem)
     _plan(builder, problem)
@@ -55,6 +57,21 @@ def _refusals(problem: Problem, arch: Arch) -> dict[str, str | None]:
     """Of the candidates, in order."""
     names = [problem.backend] if problem.backend else BACKENDS if problem.ragged else ["cublaslt"]
     return {name: BACKENDS[name].refusal(problem, arch) for name in names}
+
+
+def _with_weights_placed(builder: Builder, problem: Problem) -> Problem:
+    """The Hopper kernel decodes narrow weights, unless there are rows enough to pay for a copy."""
+    if problem.backend or not weight_only.applies(problem):
+        return problem
+    if reason := hopper.refusal(problem, builder.arch):
+        if not problem.ragged:
+            builder.note(f"hopper declines: {reason}")
+        return problem
+    if problem.batch_invariant or weight_only.is_faster(problem):
+        return replace(problem, backend="hopper")
+    builder.note("with so many rows, it is faster to dequantize the weights first")
+    rhs = problem.rhs.widened(builder, problem.lhs.dtype, exactly=not problem.ragged)
+    return replace(problem, rhs=rhs)
 
 
 def _with_operands_accepted(builder: Builder, problem: Problem) -> Problem:
@@ -145,16 +162,22 @@ def _plan(builder: Builder, problem: Problem) -> None:
         builder.copy_back()
         epilogue.quantize.plan(epilogue.quantize_part(builder, values), 0)
         return
-    product = name and _bare_product(builder, problem, name)
+    parts = _bare_product(builder, problem, name) if name else []
     has_rows = epilogue.ragged and all(epilogue.shape[1:])
-    table = problem.add_table(builder, separate.TILE_ROWS) if has_rows else None
-    separate.add_separate_epilogue(builder, epilogue, product or None, table)
+    table = problem.add_table(builder, separate.tile_rows(len(parts))) if has_rows else None
+    separate.add_separate_epilogue(builder, epilogue, *parts, table=table)
 
 
-def _bare_product(builder: Builder, problem: Problem, name: str) -> View:
-    epilogue = problem.epilogue
-    product = epilogue.scratch(builder, "product", epilogue.function.pairing("acc"))
+def _bare_product(builder: Builder, problem: Problem, name: str) -> list[View]:
+    """The sum over each part of K."""
+    epilogue, decodes = problem.epilogue, weight_only.applies(problem)
+    splits = weight_only.tiles(problem, builder.arch).splits if decodes else 1
+    stack = epilogue.scratch(builder, "product", epilogue.function.pairing("acc"), splits)
+    parts = [stack.slice(0, i, i + 1).reshaped(stack.shape[1:]) for i in range(splits)]
     _announce(builder, problem, name)
-    BACKENDS[name].plan(builder, replace(problem, epilogue=epilogue.bare(product)))
+    partials = stack if splits > 1 else None
+    BACKENDS[name].plan(
+        builder, replace(problem, epilogue=epilogue.bare(parts[0]), partials=partials)
+    )
     builder.copy_back()
-    return product
+    return parts

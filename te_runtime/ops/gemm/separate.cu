@@ -1,11 +1,13 @@
 // An epilogue as a kernel of its own, which loads the product like any other input.
 #include "gemm/outputs.cuh"
 
-constexpr int kTileRows = 64, kTilePacks = 16;
+constexpr int kTilePacks = 16;
 
-template <class Epilogue>
+template <class Epilogue, int kTileRows>
 __global__ void __launch_bounds__(kEpilogueThreads)
     separate_epilogue(const __grid_constant__ Epilogue epilogue, GroupTable table, i64 columns) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   const u32 across = ceil_div<i64>(columns, kTilePacks * kPack), tile = blockIdx.x / across;
   if (tile >= table.tiles()) return;
   const Span span = table[table.find(tile)];

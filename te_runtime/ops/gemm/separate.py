@@ -13,7 +13,7 @@ from te_runtime.ops.groups.table import GroupTable
 from te_runtime.steps.program import Builder
 from te_runtime.steps.step import Kernel, Launch, Memory, View
 
-TILE_ROWS = 64
+_TILE_ROWS, _FEWEST_TILE_ROWS = 64, 8
 _TILE_COLUMNS = 128
 _THREADS = 128
 _MOST_EXTENT = (1 << 31) - 2 * _TILE_COLUMNS
@@ -25,6 +25,7 @@ class SeparateEpilogue(Kernel):
 
     epilogue: BoundEpilogue
     table: GroupTable
+    tile_rows: int
 
     def __str__(self) -> str:
         return f"epilogue {self.epilogue}"
@@ -42,26 +43,32 @@ class SeparateEpilogue(Kernel):
         columns = self.epilogue.shape[2]
         return Launch(
             Path(__file__).with_suffix(".cu"),
-            "separate_epilogue<Generated>",
-            blocks=self.table.most_tiles(TILE_ROWS) * ceil_div(columns, _TILE_COLUMNS),
+            f"separate_epilogue<Generated, {self.tile_rows}>",
+            blocks=self.table.most_tiles(self.tile_rows) * ceil_div(columns, _TILE_COLUMNS),
             threads=_THREADS,
             arguments=(value, self.table.argument, columns),
+            pdl=arch.capability >= 90,
             generated=text,
         )
+
+
+def tile_rows(parts: int) -> int:
+    """A product is split only if it is small, and then short tiles are needed to fill the card."""
+    return _FEWEST_TILE_ROWS if parts > 1 else _TILE_ROWS
 
 
 def add_separate_epilogue(
     builder: Builder,
     epilogue: EpilogueArguments,
-    product: View | None,
+    *parts: View,
     table: GroupTable | None = None,
 ) -> None:
-    """`product` has alpha in it already, and None stands for zeros. Ragged rows need a `table`."""
-    bound = bind(builder, epilogue.with_alpha(1.0), product, fused=False)
+    """The product is the sum of `parts`, which have alpha in them. Ragged rows need a `table`."""
+    bound, rows = bind(builder, epilogue.with_alpha(1.0), parts, fused=False), tile_rows(len(parts))
     table = table or GroupTable.uniform(
-        epilogue.shape[0] if epilogue.ragged else bound.shape[0], bound.shape[1], TILE_ROWS
+        epilogue.shape[0] if epilogue.ragged else bound.shape[0], bound.shape[1], rows
     )
-    reductions = Reductions(builder, table, TILE_ROWS, _THREADS // 32, epilogue.ragged)
-    kernel = SeparateEpilogue(reductions.attached(bound), table)
+    reductions = Reductions(builder, table, rows, _THREADS // 32, epilogue.ragged)
+    kernel = SeparateEpilogue(reductions.attached(bound), table, rows)
     for step in (*[kernel] * all(bound.shape), *reductions.steps):
         builder.add(step)

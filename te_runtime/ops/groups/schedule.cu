@@ -30,19 +30,12 @@ class RunningSum {
 
 __device__ i64 clamp(i64 value, i64 most) { return min(max(value, 0ll), most); }
 
-// The product that follows may set itself up meanwhile.
-__device__ __forceinline__ void let_product_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 // The table covers the experts from an offset on. Sizes are clamped so that groups end within
 // the table's rows.
 __global__ void __launch_bounds__(kThreads)
     schedule(Integers sizes, i64 experts, Integers device_offset, i64 host_offset, i64 tile_rows,
              GroupTable table, u32* next_tile) {
-  let_product_start();
+  let_next_kernel_start();
   const i64 groups = table.count - 2, extent = table.rows, tiles_per_group = table.tiles_each;
   const i64 offset = device_offset.data ? clamp(device_offset[0], experts - groups) : host_offset;
   const auto ragged_tiles = [&](i32 size) {
@@ -75,7 +68,7 @@ __global__ void __launch_bounds__(kThreads)
 __global__ void __launch_bounds__(kThreads)
     match_groups(GroupTable table, const Span* first, const Span* last, i64 padding, Factor alpha,
                  float* checked_alpha) {
-  let_product_start();
+  let_next_kernel_start();
   const int group = blockIdx.x * kThreads + threadIdx.x;
   if (group >= table.count - 2) return;
   Span& own = table.spans[group];

@@ -18,6 +18,7 @@ from te_runtime.steps.step import (
 )
 
 _WHOLE_AXIS_SHIFT = 62
+DEFAULT_ZEROS = {DType.I4: 8, DType.U8: 128}  # of integers without zero points
 
 
 def block_shift(side: int) -> int:
@@ -84,7 +85,7 @@ class Groupwise(Codes):
 
     @property
     def _default_zero(self) -> int:
-        return 8 if self.packed else 128 if self.x.dtype is DType.U8 else 0
+        return DEFAULT_ZEROS.get(DType.I4 if self.packed else self.x.dtype, 0)
 
     @property
     def cpp(self) -> tuple[str, Argument]:

@@ -6,22 +6,24 @@ from te_runtime.core import activations
 from te_runtime.core.arch import Arch
 from te_runtime.core.dtypes import DType
 from te_runtime.core.expression import ON_AXIS
-from te_runtime.core.layout import ceil_div, round_up
+from te_runtime.core.layout import ceil_div
 from te_runtime.ops.gemm import cast
 from te_runtime.ops.gemm.bound import bind
-from te_runtime.ops.gemm.hopper.kernel import CHUNK, LINE_BYTES, HopperProduct, is_loadable
+from te_runtime.ops.gemm.hopper import weight_only
+from te_runtime.ops.gemm.hopper.kernel import (
+    CHUNK,
+    LINE_BYTES,
+    HopperProduct,
+    is_loadable,
+    loadable,
+    pairing_of,
+)
 from te_runtime.ops.gemm.hopper.variants import COOPERATIVE, PING_PONG
 from te_runtime.ops.gemm.problem import Matrices, OrderedOperand, Problem
 from te_runtime.ops.gemm.reductions import Reductions
 from te_runtime.ops.groups.sizes import MOST
 from te_runtime.steps.program import Builder
 
-_PAIRINGS = {
-    "halves": "kHalves",
-    "stacked": "kHalves",
-    "interleaved": "kInterleaved",
-    "pairs": "kInterleaved",
-}
 _MOST_CACHED_STRIDE = 16  # between the scales of rows
 # A product with fewer columns, or fewer rows in a group, would not win back a copy of its scales.
 _MANY_COLUMNS, _MANY_ROWS = 1024, 128
@@ -43,6 +45,8 @@ def refusal(problem: Problem, arch: Arch) -> str | None:
         return reason
     if max(problem.shape) > MOST:
         return "it takes sizes up to 2^30"
+    if weight_only.applies(problem):
+        return weight_only.refusal(problem)
     if lhs.size == 1 or rhs.size == 1:
         return _fp8_refusal(problem, arch)
     if lhs is not rhs or lhs is DType.F32:
@@ -80,18 +84,16 @@ def _is_readable(problem: Problem, operand: OrderedOperand) -> bool:
         return bool(view and is_loadable(view))
     has_ragged_rows = problem.epilogue.ragged and operand is problem.lhs
     has_odd_halves = (
-        operand is problem.rhs and _pairing(problem) == "kHalves" and view.shape[1] % 16
+        operand is problem.rhs and pairing_of(problem) == "kHalves" and view.shape[1] % 16
     )
     as_k_major = is_loadable(view) and not problem.ragged_k
     return as_k_major or (is_loadable(view.mT) and not (has_ragged_rows or has_odd_halves))
 
 
-def _pairing(problem: Problem) -> str:
-    return _PAIRINGS.get(problem.epilogue.function.pairing("acc") or "", "kNone")
-
-
 def epilogue_refusal(problem: Problem, arch: Arch) -> str | None:
     epilogue = problem.epilogue
+    if weight_only.applies(problem) and (reason := weight_only.epilogue_refusal(problem, arch)):
+        return reason
     if epilogue.quantize and (reason := cast.refusal(epilogue)):
         return reason
     on_own_axis = epilogue.function.pairing("acc") in ON_AXIS
@@ -106,13 +108,13 @@ def gathers(problem: Problem, operand: OrderedOperand) -> bool:
     """Whether the kernel, which takes the problem, should read this operand through its index."""
     data, (groups, m, n, _) = operand.operand.data, problem.shape
     (rows, width), stride = data.shape, data.strides[0]
-    if data.dtype.is_fp8 or not is_loadable(data) or width % CHUNK:
+    if problem.rhs.dtype.size == 1 or not is_loadable(data) or width % CHUNK:
         return False
     is_plain = problem.epilogue.function == activations.IDENTITY
     if rows * stride + width >= CHUNK << 31 or (problem.ragged_k and not is_plain):
         return False
     if operand is problem.rhs:
-        return _pairing(problem) == "kNone" and not problem.lhs.row_index
+        return pairing_of(problem) == "kNone" and not problem.lhs.row_index
     return n <= _MOST_GATHERED_COLUMNS or (m < _MANY_ROWS * groups and not problem.ragged_k)
 
 
@@ -135,14 +137,9 @@ def is_faster(problem: Problem, arch: Arch) -> bool:
 
 def _matrices(builder: Builder, problem: Problem, operand: OrderedOperand) -> Matrices:
     matrices = operand.matrices(builder)
-    data = matrices.data
-    if is_loadable(data) or _is_readable(problem, operand):
+    if _is_readable(problem, operand):
         return matrices
-    why = f"{'FP8' if data.dtype.is_fp8 else 'TMA'} needs K contiguous, in rows aligned to 16 bytes"
-    copy = builder.stage(
-        data, data.shape, why, padded=(*data.shape[:2], round_up(data.shape[2], 16))
-    )
-    return matrices._replace(data=copy.slice(2, 0, data.shape[2]))
+    return matrices._replace(data=loadable(builder, matrices.data))
 
 
 def _with_scales_transposed(builder: Builder, problem: Problem, lhs: Matrices) -> Matrices:
@@ -158,6 +155,9 @@ def _with_scales_transposed(builder: Builder, problem: Problem, lhs: Matrices) -
 
 
 def plan(builder: Builder, problem: Problem) -> None:
+    if weight_only.applies(problem):
+        weight_only.plan(builder, problem)
+        return
     lhs, rhs = (_matrices(builder, problem, operand) for operand in problem.operands)
     lhs = _with_scales_transposed(builder, problem, lhs)
     counter = problem.ragged and builder.scratch("counter", (1,), DType.I32)
@@ -170,7 +170,7 @@ def plan(builder: Builder, problem: Problem) -> None:
         table,
         batch_invariant=problem.batch_invariant,
         fast_accum=problem.fast_accum,
-        pairing=_pairing(problem),
+        pairing=pairing_of(problem),
         counter=counter,
     )
     step = replace(step, variant=step.choices[0])

@@ -3,10 +3,12 @@
 // A block makes tiles of up to 256 rows by 128 columns, which start and end wherever their group
 // does. The blocks of a cluster take neighbouring columns, and each loads a share of the rows for
 // all. Two warpgroups multiply. In the third, one thread loads, one schedules, and the other two
-// warps fetch FP8's scales or gather an operand's rows.
+// warps fetch scales or gather an operand's rows.
 //
 // A main loop calls its store's prepare() before each tile, take() after it, and finish() at the
 // end. Mainloop also calls advance() in each k-block.
+#include "sm90/decoding_mainloop.cuh"
+#include "sm90/direct_store.cuh"
 #include "sm90/fused_store.cuh"
 #include "sm90/gatherer.cuh"
 #include "sm90/mainloop.cuh"
@@ -20,7 +22,7 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(Config::kCluster
                 const __grid_constant__ TensorMap rhs, const __grid_constant__ TensorMap out,
                 const __grid_constant__ typename Config::Epilogue epilogue,
                 const __grid_constant__ OperandScales lhs_scales,
-                const __grid_constant__ OperandScales rhs_scales,
+                const __grid_constant__ typename Config::RhsScales rhs_scales,
                 const __grid_constant__ GroupTable table, const __grid_constant__ Extents extents,
                 u32* counter, const __grid_constant__ GatheredRows gathered) {
   static_assert(sizeof(Shared<Config>) <= Config::kSharedBytes);
@@ -31,7 +33,8 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(Config::kCluster
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
     shared.pipeline.init(Config::kWarpsPerTile * Config::kClusterSize,
-                         1 + Config::kGathersLhs + Config::kGathersRhs * 32 * Config::kGatherWarps);
+                         1 + Config::kHasWeightScales + Config::kGathersLhs +
+                             Config::kGathersRhs * 32 * Config::kGatherWarps);
     shared.queue.init(kConsumers * 4 + 1 + Config::kScaleWarps + 2 * Config::kGathers);
     if constexpr (Config::kGathersLhs)
       for (Barrier& half : shared.gathered) half.init(32);
@@ -45,14 +48,20 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(Config::kCluster
   __syncthreads();
   sync_cluster();
   wait_for_previous_kernel();
+  if constexpr (Config::kDecodes) let_next_kernel_start();
   if constexpr (Config::kCasts) {
     if (!epilogue.out0.is_needed()) return;
   }
 
   if (warp < kConsumers * 4) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(252 - Config::kProducerRegisters / 2));
-    Store<Config> store(epilogue, out, extents.n, shared, warp / 4);
-    Loop<Config, Store<Config>>(shared, store, warp / 4).run();
+    Store<Config> store(epilogue, out, extents, shared, warp / 4);
+    Loop<Config, Store<Config>> loop(shared, store, warp / 4);
+    if constexpr (Config::kDecodes) {
+      loop.run(rhs_scales.factors, extents.n);
+    } else {
+      loop.run();
+    }
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Config::kProducerRegisters));
     const int role = warp - kConsumers * 4;
@@ -61,6 +70,8 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(Config::kCluster
         if (role - 2 < Config::kScaleWarps)
           load_scales(shared, lhs_scales, rhs_scales, extents.n, role - 2);
       }
+      if constexpr (Config::kHasWeightScales)
+        load_weight_scales(shared, rhs_scales, extents.n, role - 2);
       if constexpr (Config::kGathers) {
         if (role - 2 < Config::kGatherWarps) Gatherer<Config>(shared, gathered, role - 2).run();
       }

@@ -11,9 +11,10 @@ from te_runtime.core.layout import ceil_div, round_up
 from te_runtime.ops.gemm.generate import generate
 from te_runtime.ops.gemm.hopper.variants import BLOCK_COLUMNS, COOPERATIVE, PING_PONG, Variant
 from te_runtime.ops.gemm.kernel import ProductKernel
-from te_runtime.ops.gemm.problem import Matrices
+from te_runtime.ops.gemm.problem import Matrices, Problem
 from te_runtime.ops.groups.table import GroupTable
 from te_runtime.ops.quantize.codes import block_shift
+from te_runtime.steps.program import Builder
 from te_runtime.steps.step import Algorithm, Argument, Launch, TensorMaps, View, matrix_argument
 
 LINE_BYTES = 128  # of one row in one k-block
@@ -21,12 +22,22 @@ CHUNK = 8  # the elements that a lane gathers at once
 _THREADS = 384
 _PANEL = 64
 _WARP_SUBTILE_ROWS = 16
-_LOAD_GRANULARITY = 32
-_SHARED_BYTES = 227 * 1024
-_BARRIER_BYTES = 512
+SHARED_BYTES = 227 * 1024
+BARRIER_BYTES = 512
 _MAILBOX_BYTES = 256
 _MOST_SCALE_SLOTS = 8
 _SCALE_ROWS_AHEAD = 512  # the slots must hold this many rows' work, to cover a load's latency
+_PAIRINGS = {
+    "halves": "kHalves",
+    "stacked": "kHalves",
+    "interleaved": "kInterleaved",
+    "pairs": "kInterleaved",
+}
+
+
+def pairing_of(problem: Problem) -> str:
+    """A member of sm90/scales.cuh's `Pairing`."""
+    return _PAIRINGS.get(problem.epilogue.function.pairing("acc") or "", "kNone")
 
 
 def is_loadable(view: View) -> bool:
@@ -36,6 +47,15 @@ def is_loadable(view: View) -> bool:
     return view.has_dense_rows and view.row_alignment >= 16 and forward
 
 
+def loadable(builder: Builder, data: View) -> View:
+    """[batch, rows, K] as it is, or else a copy."""
+    if is_loadable(data):
+        return data
+    why = f"{'FP8' if data.dtype.is_fp8 else 'TMA'} needs K contiguous, in rows aligned to 16 bytes"
+    padded = (*data.shape[:2], round_up(data.shape[2], 16))
+    return builder.stage(data, data.shape, why, padded=padded).slice(2, 0, data.shape[2])
+
+
 def _with_origin_axis(view: View) -> View:
     """[1, K, lines] as [origin, K, lines], where `origin` is added to k."""
     _, k, lines = view.shape
@@ -43,14 +63,14 @@ def _with_origin_axis(view: View) -> View:
     return replace(view, shape=(k, k, lines), strides=(stride, stride, 1))
 
 
-def _scales_argument(operand: Matrices) -> Argument:
+def scales_argument(operand: Matrices) -> Argument:
     return (matrix_argument(operand.scales), min(block_shift(operand.block[0]), 31))
 
 
 @dataclass(frozen=True)
 class HopperProduct(ProductKernel):
     fast_accum: bool
-    pairing: str  # a member of sm90/scales.cuh's `Pairing`
+    pairing: str
     counter: View | None = None
     variant: Variant = COOPERATIVE[0]
     sm_count: int = 0  # how many SMs to use, where some are left to a transfer
@@ -95,8 +115,18 @@ class HopperProduct(ProductKernel):
         )
 
     @property
+    def _store(self) -> str:
+        if self.variant.ping_pong or not self._fits_tma_store:
+            return "FusedStore"
+        return "ImmediateStore" if self.promotes else "DeferredStore"
+
+    @property
     def _stores_by_tma(self) -> bool:
-        return self._fits_tma_store and not self.variant.ping_pong
+        return self._store in ("ImmediateStore", "DeferredStore")
+
+    @property
+    def _mainloop(self) -> str:
+        return f"{'Promoting' * self.promotes}Mainloop"
 
     @property
     def choices(self) -> tuple[Variant, ...]:
@@ -166,20 +196,45 @@ class HopperProduct(ProductKernel):
             return self.variant.tile_rows
         return 32 if self.variant.ping_pong else 16
 
+    @property
+    def _load_granularity(self) -> int:
+        return 32
+
+    @property
+    def _block_k(self) -> int:
+        return LINE_BYTES // self.lhs.data.dtype.size
+
+    @property
+    def _rhs_line(self) -> int:
+        """How many elements of rhs's data a k-block takes from a row."""
+        return self._block_k
+
+    @property
+    def _rhs_scales(self) -> Argument:
+        return scales_argument(self.rhs)
+
+    @property
+    def _split_extents(self) -> tuple[int, int, int]:
+        """As sm90/scheduler.cuh has them."""
+        return 1, self.mnk[2], 0
+
     def tiles(self, arch: Arch) -> GroupTable:
         """The table for this variant."""
         (m, n, _), table = self.mnk, self.table
         if table.view:
             return replace(table, tiles_each=ceil_div(m, self.variant.tile_rows) * self.ragged_k)
-        shape, sm_count = (table.count, m, n), self.sm_count or arch.sm_count
+        shape, sm_count = (
+            (table.count * self._split_extents[0], m, n),
+            self.sm_count or arch.sm_count,
+        )
         return replace(table, tiles_each=self.variant.row_tiles(shape, self._granularity, sm_count))
 
     def _maps(self) -> list[TensorMaps]:
         """Of lhs, rhs and out. The kernel takes the last even where it has no use for it."""
         k, tile_rows = LINE_BYTES // self.lhs.data.dtype.size, self.variant.tile_rows
-        heights = range(_LOAD_GRANULARITY, tile_rows + 1, _LOAD_GRANULARITY)
+        heights = range(self._load_granularity, tile_rows + 1, self._load_granularity)
         lhs_boxes = tuple((1, height // self.variant.cluster, k) for height in heights)
-        rhs_boxes = ((1, _PANEL if self.pairing == "kHalves" else BLOCK_COLUMNS, k),)
+        rhs_boxes = ((1, _PANEL if self.pairing == "kHalves" else BLOCK_COLUMNS, self._rhs_line),)
         maps = [
             TensorMaps(view, boxes)
             if self._is_k_major(operand)
@@ -193,6 +248,10 @@ class HopperProduct(ProductKernel):
         out = TensorMaps(self._out, ((1, _WARP_SUBTILE_ROWS, _PANEL),))
         return [*maps, out if self._stores_by_tma else maps[1]]
 
+    def _types(self) -> dict[str, object]:
+        lhs, rhs = self.lhs.data.dtype, self.rhs.data.dtype
+        return {"Lhs": lhs, "Rhs": rhs, "RhsScales": "OperandScales"}
+
     def _parameters(self) -> dict[str, int]:
         variant, columns = self.variant, self.rhs.block[0]
         by_row = bool(self.lhs.block[0])
@@ -201,7 +260,12 @@ class HopperProduct(ProductKernel):
         return {
             "kTileRows": variant.tile_rows,
             "kGranularity": self._granularity,
-            "kLoadGranularity": _LOAD_GRANULARITY,
+            "kLoadGranularity": self._load_granularity,
+            "kBlockK": self._block_k,
+            "kRhsLineBytes": self._rhs_line * self.rhs.data.dtype.size,
+            "kQueueSlots": 2,
+            "kProducerRegisters": 56 if self._gathered_name and variant.ping_pong else 40,  # of 504
+            "kDecodes": False,
             "kClusterSize": variant.cluster,
             "kPingPong": bool(variant.ping_pong),
             "kSwapAb": not self.promotes,
@@ -222,11 +286,11 @@ class HopperProduct(ProductKernel):
     def _shared_memory(self, by_row: bool, by_column: bool) -> dict[str, int]:
         """Stages take all that the stores and the least number of scale slots leave."""
         rows, staging = self.variant.tile_rows, (32 if self.variant.ping_pong else 16) * 1024
-        stage, fixed = (rows + BLOCK_COLUMNS) * LINE_BYTES, 2 * staging + _BARRIER_BYTES
+        stage, fixed = (rows + BLOCK_COLUMNS) * LINE_BYTES, 2 * staging + BARRIER_BYTES
         fixed += _MAILBOX_BYTES * self._exchanges
         slot = 4 * ((rows if by_row else 4) + (BLOCK_COLUMNS if by_column else 4))
         slots = _SCALE_ROWS_AHEAD // rows if self._block_scales else 1 + self.variant.ping_pong
-        stages, spare = divmod(_SHARED_BYTES - fixed - slots * slot, stage)
+        stages, spare = divmod(SHARED_BYTES - fixed - slots * slot, stage)
         if self._block_scales:  # two warps fill them in turn
             slots = min((slots + spare // slot) // 2 * 2, _MOST_SCALE_SLOTS)
         return {
@@ -237,16 +301,13 @@ class HopperProduct(ProductKernel):
         }
 
     def launch(self, arch: Arch) -> Launch:
-        if self._stores_by_tma:
-            code, (epilogue_type, epilogue) = "", self.epilogue.linear
-            store = "ImmediateStore" if self.promotes else "DeferredStore"
-        else:
+        if self._store == "FusedStore":
             (code, epilogue), epilogue_type = generate(self.epilogue), "Generated"
-            store = "FusedStore"
+        else:
+            code, (epilogue_type, epilogue) = "", self.epilogue.linear
         parameters, table, cluster = self._parameters(), self.tiles(arch), self.variant.cluster
         lines = [
-            f"using Lhs = {self.lhs.data.dtype};",
-            f"using Rhs = {self.rhs.data.dtype};",
+            *(f"using {name} = {meaning};" for name, meaning in self._types().items()),
             f"using Epilogue = {epilogue_type};",
             f"static constexpr Pairing kPairing = Pairing::{self.pairing};",
             *(
@@ -254,23 +315,20 @@ class HopperProduct(ProductKernel):
                 for name, value in parameters.items()
             ),
         ]
-        across = ceil_div(self.mnk[1], BLOCK_COLUMNS * cluster)
+        across = ceil_div(self.mnk[1], BLOCK_COLUMNS * cluster) * self._split_extents[0]
         clusters = max((self.sm_count or arch.sm_count) // cluster, 1)
-        scales, extents = (
-            map(_scales_argument, (self.lhs, self.rhs)),
-            (*self.mnk, self.variant.band),
-        )
         return Launch(
             Path(__file__).with_suffix(".cu"),
-            f"hopper_gemm<Config<Parameters>, {'Promoting' * self.promotes}Mainloop, {store}>",
+            f"hopper_gemm<Config<Parameters>, {self._mainloop}, {self._store}>",
             blocks=min(table.most_tiles(self.variant.tile_rows) * across, clusters) * cluster,
             threads=_THREADS,
             arguments=(
                 *self._maps(),
                 epilogue,
-                *scales,
+                scales_argument(self.lhs),
+                self._rhs_scales,
                 table.argument,
-                extents,
+                (*self.mnk, self.variant.band, *self._split_extents),
                 self.counter,
                 self._gathered_rows,
             ),

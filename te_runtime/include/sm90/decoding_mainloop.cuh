@@ -1,0 +1,161 @@
+// The main loop for narrow weights by 16-bit activations.
+#pragma once
+#include "sm90/promoting_mainloop.cuh"
+
+// wgmma takes only A from registers, so as in Mainloop the tile's columns lie along its M. A
+// warpgroup decodes one batch of slices while the batch before is multiplied.
+//
+// A block's scale multiplies the decoded values if it has their type, or fits it. Any other scale
+// multiplies the block's accumulator, on its way into a promoted one.
+template <class Config, class Store>
+class DecodingMainloop {
+  using Lhs = typename Config::Lhs;
+  using Scales = StageScales<Config>;
+  using Decode = typename Scales::Decode;
+  static constexpr int kSliceK = kSliceBytes / sizeof(Lhs), kBatchK = Config::kBatchK;
+  static constexpr int kBatchSlices = kBatchK / kSliceK, kBatches = Config::kBlockK / kBatchK;
+  static constexpr int kSliceWords = 2 * Decode::kWords;  // of one line
+  static constexpr bool kPromotes = Config::kScalesAccumulator;
+  static_assert(kBatches % 2 == 0, "two sets of registers take turns");
+  using Fragments = u32[kBatchSlices][4];
+
+  // For each of a lane's two lines.
+  struct LineScales {
+    float values[2];
+
+    template <int kIndex>
+    __device__ __forceinline__ float of() const {
+      return values[kIndex / 2 % 2];
+    }
+  };
+
+ public:
+  __device__ __forceinline__ DecodingMainloop(Shared<Config>& shared, Store& store, int index)
+      : consumer_(shared), shared_(shared), store_(store), index_(index) {}
+
+  __device__ __forceinline__ void run(const OperandScales& factors, int columns) {
+    for (WorkTile work; (work = consumer_.next_tile()).rows;) {
+      const Part part = {0, index_ * kMmaWidth >> (Config::kPairing != Pairing::kNone), work.rows};
+      store_.prepare(work, part);
+      LineScales last = {};
+      for (int h = 0; h < 2 && work.origin >= 0; ++h) {
+        const int row = weight_row<Config>(work, line() + 8 * h, columns);
+        last.values[h] = factors.first(work.group, 0)[factors.offset(row)];
+      }
+      PromotedAccumulator promoted;
+      with_multiple<Config::kGranularity, Config::kTileRows>(
+          work.rows, [&](auto n) { multiply<decltype(n)::value>(work, promoted); });
+      for (float& factor : last.values) factor *= Decode::kResultFactor;
+      const auto values_of = [&](auto) {
+        if constexpr (kPromotes) {
+          return scaled(promoted, last);
+        } else {
+          return scaled(Accumulator{}, last);
+        }
+      };
+      store_.take(values_of, work, part);
+    }
+    store_.finish();
+  }
+
+ private:
+  // This lane's first. Under kHalves, each warpgroup takes 32 lines of each half.
+  __device__ __forceinline__ int line() const {
+    const int m = Accumulator::m(0);
+    if constexpr (Config::kPairing == Pairing::kHalves) return m / 32 * 64 + index_ * 32 + m % 32;
+    return index_ * kMmaWidth + m;
+  }
+
+  __device__ __forceinline__ u32 scale_word(u32 stage, int kind, int k) const {
+    const int pair = line() / 16 * 8 + line() % 8;
+    return shared_.weight_scales[stage].words[kind][pair][k / Config::kScaleK];
+  }
+
+  template <int kN>
+  __device__ __forceinline__ void multiply(const WorkTile& work, PromotedAccumulator& promoted) {
+    const bool never = work.row < 0;  // see PromotingMainloop
+    if constexpr (Store::kReusesAccumulator || kPromotes) Accumulator::discard<Config::kTileRows>();
+    Fragments fragments[2];
+    u32 stage = consumer_.next_stage();
+    decode<0>(stage, fragments[0]);
+#pragma unroll 1
+    for (int k_block = 0, k_blocks = Config::k_blocks(work); k_block < k_blocks; ++k_block) {
+      u32 next = stage;
+      unrolled<kBatches>([&](auto batch) {
+        constexpr int kBatch = decltype(batch)::value, k = kBatch * kBatchK;
+        const bool add = kPromotes ? k % Config::kScaleK || never : k || k_block;
+        start<kN, kBatch>(stage, fragments[kBatch % 2], add);
+        if (kBatch == kBatches - 1 && k_block + 1 < k_blocks) next = consumer_.next_stage();
+        decode<(kBatch + 1) % kBatches>(next, fragments[1 - kBatch % 2]);
+        if constexpr (kPromotes && (k + kBatchK) % Config::kScaleK == 0) {
+          const LineScales scales = {
+              {__uint_as_float(scale_word(stage, 0, k)), __uint_as_float(scale_word(stage, 1, k))}};
+          Accumulator::wait_for_all_batches();
+          promoted.add_accumulator<kN>(scales);
+        } else {
+          Accumulator::wait_for_all_batches();
+        }
+      });
+      __syncwarp();
+      consumer_.release(stage);
+      stage = next;
+    }
+  }
+
+  template <int kN, int kBatch>
+  __device__ __forceinline__ void start(u32 stage, const Fragments& fragments, bool add) const {
+    constexpr u32 kStageLines = sizeof(shared_.stages[0]) / kLineBytes;
+    const u32 first = stage * kStageLines + Config::kRhsBytes / kLineBytes;
+    Accumulator::begin_batch();
+#pragma unroll
+    for (int i = 0; i < kBatchSlices; ++i) {
+      const int slice = kBatch * kBatchSlices + i;
+      const SharedOperand<true> lhs(stages_, first + slice / kSlices * Config::kTileRows);
+      Accumulator::multiply<Lhs, kN>(fragments[i], lhs, slice % kSlices, add || i > 0);
+    }
+    Accumulator::end_batch();
+  }
+
+  // A fragment has a slice's first eight codes for both lines, and then its second eight.
+  template <int kBatch>
+  __device__ __forceinline__ void decode(u32 stage, Fragments& fragments) const {
+    unrolled<2>([&](auto which) {
+      constexpr int h = decltype(which)::value, kWords = kBatchSlices * kSliceWords;
+      u32 words[kWords];
+      read_line(stage, h, kBatch * kWords, words);
+#pragma unroll
+      for (int i = 0; i < 2 * kBatchSlices; ++i) {
+        [[maybe_unused]] const int k = kBatch * kBatchK + i * kSliceK / 2;
+        u32 zeros = Decode::zeros_of(Decode::kDefaultZero, Decode::kDefaultZero);
+        if constexpr (Config::kZeroPoints)
+          zeros = Pairs<Lhs>::template twice<h>(scale_word(stage, Scales::kZeros, k));
+        u32 pair = Decode::pair(words + i * Decode::kWords, zeros);
+        if constexpr (Config::kBlockScales && !kPromotes)
+          pair = Pairs<Lhs>::mul(pair, Pairs<Lhs>::template twice<h>(scale_word(stage, 0, k)));
+        asm volatile("" : "+r"(pair));  // or the compiler would decode after the wait
+        fragments[i / 2][i % 2 * 2 + h] = pair;
+      }
+    });
+  }
+
+  // TMA's swizzle is as wide as a line.
+  template <int kWords>
+  __device__ __forceinline__ void read_line(u32 stage, int h, int first,
+                                            u32 (&words)[kWords]) const {
+    constexpr int kBytes = Config::kRhsLineBytes, kAtOnce = kWords < 4 ? kWords : 4;
+    const u32 start = line() * kBytes, swizzle = start >> 3 & (kBytes - 16);
+    const u8* from = shared_.stages[stage].rhs + start + h * 8 * kBytes;
+#pragma unroll
+    for (int i = 0; i < kWords; i += kAtOnce) {
+      using Vector = Bits<4 * kAtOnce>;
+      *reinterpret_cast<Vector*>(words + i) =
+          *reinterpret_cast<const Vector*>(from + (4 * (first + i) ^ swizzle));
+    }
+  }
+
+  Consumer<Config> consumer_;
+  Shared<Config>& shared_;
+  const SharedLines stages_{shared_.stages};
+  Store& store_;
+  const int index_;
+};

@@ -1,0 +1,218 @@
+"""The step of kernel.cu with DecodingMainloop: 16-bit activations by narrow weights."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from te_runtime.core.dtypes import DType, HostArray, unpack_nibbles
+from te_runtime.core.layout import round_up
+from te_runtime.ops.gemm.hopper.kernel import (
+    BARRIER_BYTES,
+    LINE_BYTES,
+    SHARED_BYTES,
+    HopperProduct,
+    scales_argument,
+)
+from te_runtime.ops.gemm.hopper.variants import BLOCK_COLUMNS, DECODING, Variant
+from te_runtime.ops.gemm.problem import Matrices
+from te_runtime.ops.groups.table import Span
+from te_runtime.ops.quantize.codes import DEFAULT_ZEROS, block_shift
+from te_runtime.steps.matmul import host_product
+from te_runtime.steps.step import Argument, Memory, View, instantiate, matrix_argument
+
+SLICE_K = 16  # of one instruction
+MOST_BLOCK_K = 256
+_BLOCK_K = {32: MOST_BLOCK_K, 64: 128, 128: 128, 256: 64}  # by a tile's rows
+_MOST_SCALE_K = 128
+_MOST_BATCH_K = 64
+_MOST_DIRECT_ROWS = 64
+_MOST_PROMOTED_ROWS = 128
+
+
+class WeightFormat(NamedTuple):
+    code: DType
+    activations: DType
+    scale: DType | None  # of blocks that divide K
+
+    @property
+    def scales_accumulator(self) -> bool:
+        """Whether the activations' dtype cannot hold a scale, or its products with the codes."""
+        if self.scale in (None, DType.E4M3):
+            return False
+        return self.activations is DType.F16 or self.scale in (DType.F16, DType.F32)
+
+    @property
+    def variants(self) -> tuple[Variant, ...]:
+        most = _MOST_PROMOTED_ROWS if self.scales_accumulator else math.inf
+        return tuple(variant for variant in DECODING if variant.tile_rows <= most)
+
+
+def granularity(variant: Variant) -> int:
+    return 16 if variant.tile_rows <= 64 else 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingProduct(HopperProduct):
+    """`rhs` has bytes, and only the scales that change along K."""
+
+    written = ("epilogue", "partials")
+
+    format: WeightFormat
+    zero_points: View | None
+    factors: Matrices  # whose scales hold for the whole of K
+    partials: View | None  # of a split K, one after another. The first is the epilogue's result
+    split_k: int
+    planned_variant: Variant
+
+    @property
+    def dtypes(self) -> str:
+        return f"{self.format.activations} x {self.format.code}"
+
+    @property
+    def _splits(self) -> int:
+        return self.partials.shape[0] if self.partials else 1
+
+    @property
+    def _accumulation(self) -> str:
+        parts = f", K split in {self._splits}" * bool(self.partials)
+        return f", decoding {self.rhs.data.buffer} in registers{parts}"
+
+    @property
+    def choices(self) -> tuple[Variant, ...]:
+        """Without a counter, the table of groups keeps the height that it was planned with."""
+        others = self.format.variants * bool(self.counter or not self.table.view)
+        return tuple(dict.fromkeys((self.planned_variant, *others)))
+
+    @property
+    def tuning_key(self) -> str:
+        weights = [str(self.format.scale), self.rhs.block, bool(self.zero_points)]
+        return json.dumps([super().tuning_key, weights])
+
+    def _is_k_major(self, operand: Matrices) -> bool:
+        return True
+
+    @property
+    def _granularity(self) -> int:
+        return granularity(self.variant)
+
+    @property
+    def _load_granularity(self) -> int:
+        return self._granularity
+
+    @property
+    def _block_k(self) -> int:
+        most = LINE_BYTES << self.format.code.is_4_bit
+        return min(_BLOCK_K[self.variant.tile_rows], most)
+
+    @property
+    def _rhs_line(self) -> int:
+        return self._block_k >> self.format.code.is_4_bit
+
+    @property
+    def _scale_k(self) -> int:
+        """How much of the sum is sure to share a scale."""
+        length = self.rhs.block[1] if self.rhs.block[1] < self.mnk[2] else 0
+        return math.gcd(length, _MOST_SCALE_K, self._block_k)
+
+    @property
+    def _scale_run(self) -> int:
+        """How many neighbouring scales, and zero points, one aligned load of a word can bring."""
+        run = self._block_k // self._scale_k if self.rhs.block[1] == self._scale_k else 1
+        for view in filter(None, (self.rhs.scales, self.zero_points)):
+            aligned = min(view.row_alignment, 4) // view.dtype.size if view.has_dense_rows else 1
+            run = math.gcd(run, aligned, view.shape[2])
+        return run
+
+    @property
+    def _store(self) -> str:
+        if self.epilogue.name or self.epilogue.out.dtype.is_fp8:
+            return "FusedStore"
+        if self.partials or self.variant.tile_rows <= _MOST_DIRECT_ROWS:
+            return "DirectStore"
+        return "DeferredStore" if self._fits_tma_store else "FusedStore"
+
+    @property
+    def _mainloop(self) -> str:
+        return "DecodingMainloop"
+
+    def _types(self) -> dict[str, object]:
+        code, scale = self.format.code, self.format.scale or DType.F32
+        zero = (self.zero_points or self.rhs.data).dtype
+        return {
+            "Lhs": self.format.activations,
+            "Rhs": "u4" if code is DType.I4 else code,
+            "Scale": scale,
+            "Zero": zero,
+            "RhsScales": instantiate("WeightScales", scale, zero),
+        }
+
+    @property
+    def _rhs_scales(self) -> Argument:
+        blocks = map(matrix_argument, (self.rhs.scales, self.zero_points))
+        length = min(self.rhs.block[1], round_up(self.mnk[2], MOST_BLOCK_K))
+        return (*blocks, length, scales_argument(self.factors))
+
+    @property
+    def _split_extents(self) -> tuple[int, int, int]:
+        return self._splits, self.split_k, self.partials.strides[0] if self.partials else 0
+
+    def _parameters(self) -> dict[str, int]:
+        promotes, rows = self.format.scales_accumulator, self.variant.tile_rows
+        batch_k = min(_MOST_BATCH_K, self._block_k // 2)
+        return super()._parameters() | {
+            "kDecodes": True,
+            "kColumnScales": False,
+            "kHalfScales": False,
+            "kScalesAccumulator": promotes,
+            "kZeroPoints": bool(self.zero_points),
+            "kScaleK": self._scale_k,
+            "kScaleRun": self._scale_run,
+            "kScaleRowShift": min(block_shift(self.rhs.block[0]), 31),
+            "kBatchK": min(batch_k, self._scale_k) if promotes else batch_k,
+            "kAddsTerms": bool(self.epilogue.view("c") or self.epilogue.view("bias")),
+            "kQueueSlots": 2 if self.counter else 4,
+            "kProducerRegisters": 152 if rows <= 64 else 56,  # for the scales that are under way
+        }
+
+    def _shared_memory(self, by_row: bool, by_column: bool) -> dict[str, int]:
+        rows, count = self.variant.tile_rows, self._block_k // self._scale_k
+        staging = 16 if self._store == "DirectStore" else min(rows, 64) * 256
+        kinds = bool(self.rhs.scales) + self.format.scales_accumulator + bool(self.zero_points)
+        scales = kinds * BLOCK_COLUMNS * 2 * (count if count < 8 else count + 4)
+        stage = 2 * rows * self._block_k + BLOCK_COLUMNS * self._rhs_line + scales
+        fixed = 2 * staging + BARRIER_BYTES
+        stages = min((SHARED_BYTES - fixed) // stage, 12)
+        return {
+            "kStages": stages,
+            "kScaleSlots": 1,
+            "kStagingBytes": staging,
+            "kSharedBytes": round_up(fixed + stages * stage, 1024),
+        }
+
+    def interpret(self, memory: Memory) -> None:
+        if self.partials:
+            memory[self.partials][...] = 0  # the first takes all
+        super().interpret(memory)
+
+    def _product(self, memory: Memory, span: Span) -> HostArray:
+        def spread(view: View, block: tuple[int, int]) -> HostArray:
+            return Matrices(shaped, view, block).spread(memory, span.group, *everything)
+
+        (_, n, k), code, everything = self.mnk, self.format.code, (slice(None), slice(None))
+        data, shaped = memory[self.rhs.data][span.group], replace(self.rhs.data, shape=(1, n, k))
+        codes = unpack_nibbles(data)[:, :k] if code.is_4_bit else data
+        weights = (codes.view(code.numpy) if code is DType.E2M1 else codes).astype(np.float32)
+        if self.zero_points:
+            weights -= spread(self.zero_points, self.rhs.block)
+        else:
+            weights -= DEFAULT_ZEROS.get(code, 0)
+        if self.rhs.scales:
+            weights *= spread(self.rhs.scales, self.rhs.block)
+        if not self.format.scales_accumulator:
+            weights = self.format.activations.round(weights).astype(np.float32)
+        lhs = self.lhs.values(memory, span.group, span.rows, slice(None))
+        product = host_product(lhs, weights.T, by_rows=self.batch_invariant)
+        return product * self.factors.spread(memory, span.group, slice(None), slice(1)).T
