@@ -22,6 +22,9 @@ SECTIONS = {
     "moe-forward": ("moe", "forward"),
     "moe-step": ("moe", "step"),
     "moe-few": ("moe", "few_tokens"),
+    "moe-mxfp4": ("moe", "mxfp4"),
+    "weights": ("weights", "few_rows"),
+    "weights-rows": ("weights", "any_rows"),
     "collective": ("collective", "suite"),
 }
 

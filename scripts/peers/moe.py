@@ -191,3 +191,21 @@ def few_tokens() -> None:
         torch.cuda.empty_cache()
     print(render(["tokens", "unfused, us", "fused, us", "share of a copy", "noise"], rows))
     print(summary("share of a copy's bandwidth", shares))
+
+
+def mxfp4() -> None:
+    rows, speeds = [], []
+    for name, shape in SHAPES.items():
+        x, router, *kernels = _arrays(shape)
+        quantizer = ter.Quantizer("e2m1", "mxfp4", n_groups=shape.experts)
+        narrow = [ter.quantize(kernel, quantizer, usage="rhs") for kernel in kernels]
+        for tokens in (16, 128):
+            frozen = {"mxfp4": ((x[:tokens], router, *narrow), (None, None))}
+            programs = _programs(shape, _forward, (x[:tokens], router, *kernels), frozen)
+            del programs["fused"]
+            us, noise = timed(_calls(programs), "unfused")
+            speeds.append(us["unfused"] / us["mxfp4"])
+            rows.append([f"{name}, {tokens}", *(f"{it:.0f}" for it in us.values()), f"{noise:.1%}"])
+        torch.cuda.empty_cache()
+    print(render(["tokens", "unfused BF16, us", "MXFP4, us", "noise"], rows))
+    print(summary("MXFP4 over unfused BF16", speeds))

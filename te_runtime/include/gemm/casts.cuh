@@ -80,12 +80,16 @@ struct TensorCast : Cast<Q, kLanes> {
   }
 };
 
-// A scale for each 128 columns of a row.
-template <class Q, int kLanes>
+// A scale for each 128 columns of a row or, with kTall, of a tile's 128 rows. The store then goes
+// over the tile twice, and first only measures.
+template <class Q, int kLanes, bool kTall>
 struct BlockCast : Cast<Q, kLanes> {
-  using typename Cast<Q, kLanes>::State;
+  struct State : Cast<Q, kLanes>::State {
+    u32 of_tile[kLanes];
+  };
   static constexpr int kTransposedLanes = 0;
   Matrix<f32> scales[kLanes];
+  i64 row_shift;  // from a row to its scales'
   ScaleRule rule;
 
   __device__ __forceinline__ bool is_needed() const { return true; }
@@ -96,11 +100,17 @@ struct BlockCast : Cast<Q, kLanes> {
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) {
       Pack<f32> pack = Pack<f32>::round(lanes[lane]);
-      const u32 largest = at.max_over_block(this->measure(at, pack, state));
+      const u32 own = this->measure(at, pack, state);
+      if (kTall && at.only_measures) {
+        state.of_tile[lane] = max(state.of_tile[lane], own);
+        continue;
+      }
+      const u32 largest = kTall ? state.of_tile[lane] : at.max_over_block(own);
       const auto scale = FloatScale{rule}.of(__uint_as_float(largest));
       this->store(at, lane, pack, scale.multiplier);
-      if (this->is_wanted(at) && at.column % kTile == 0)
-        *scales[lane].at(at.batch, at.row, at.column / kTile) = scale.stored;
+      const int row = kTall ? at.row >> row_shift : at.row;
+      if (this->is_wanted(at) && at.column % kTile == 0 && (!kTall || row << row_shift == at.row))
+        *scales[lane].at(at.batch, row, at.column / kTile) = scale.stored;
     }
   }
 };

@@ -13,7 +13,8 @@ using Lanes = float[2][kPack];  // a pack of each lane; see core/expression.py
 // Where a pack lies, and how many of its columns exist.
 struct Place {
   int batch, row, column, count;
-  bool spare;  // the row belongs to no group
+  bool spare;          // the row belongs to no group
+  bool only_measures;  // for the first result's scales, so the others wait
 };
 
 enum class Access {

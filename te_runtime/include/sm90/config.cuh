@@ -56,4 +56,5 @@ struct alignas(1024) Shared {
   Choose<Config::kFp8, typename Config::Scales, NoScales> scales;
   Choose<Config::kHasWeightScales, StageScales<Config>, NoScales> weight_scales[Config::kStages];
   Choose<Config::kExchanges, Mailboxes, NoScales> mailboxes;
+  u32 largest_of_warps[Config::kMeasuresTiles ? kConsumers * 4 : 1];
 };

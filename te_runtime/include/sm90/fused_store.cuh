@@ -21,10 +21,7 @@ class FusedStore {
 
     // Over the 128 columns of a block of scales. A paired tile has only half of them.
     __device__ __forceinline__ u32 max_over_block(u32 magnitude) const {
-      magnitude = lanes_max<kPacks>(magnitude);
-      if constexpr (Config::kExchanges)
-        return max(magnitude, store->shared_.mailboxes.trade(magnitude, store->trades_++));
-      return magnitude;
+      return store->max_over_cluster(lanes_max<kPacks>(magnitude));
     }
   };
 
@@ -53,14 +50,31 @@ class FusedStore {
   __device__ __forceinline__ void advance() {}
   __device__ __forceinline__ void finish() {}
 
-  // values_of(Constant<i>) is Mainloop's atom i, or PromotingMainloop's part i. The first subtile
-  // is staged before the loop, so that its registers are free inside.
+  // values_of(Constant<i>) is Mainloop's atom i, or PromotingMainloop's part i.
   template <class ValuesOf>
   __device__ __forceinline__ void take(ValuesOf values_of, const WorkTile& work, Part part) {
     const int column = (work.column >> kPaired) + part.column + threadIdx.x % kPacks * kPack;
     At corner = {{max(work.group, 0), 0, column, columns_ - column, work.group == kSpare}, this};
     stage<0>(values_of);
     typename Epilogue::State state = epilogue_.start(corner);
+    if constexpr (Config::kMeasuresTiles) {
+      corner.only_measures = true;
+      apply(values_of, work, part, corner, state);
+      for (u32& largest : state.out0.of_tile) largest = max_over_cluster(max_over_tile(largest));
+      corner.only_measures = false;
+      stage<0>(values_of);
+    }
+    apply(values_of, work, part, corner, state);
+    constexpr int kWarps = Config::kSwapAb ? 4 : 4 * kConsumers;  // that share a column
+    const i64 slot = i64(work.number) * kWarps + threadIdx.x / 32 % kWarps;
+    epilogue_.template finish<kPacks>(corner, slot, state);
+  }
+
+ private:
+  // The first subtile is staged before the loop, so that its registers are free inside.
+  template <class ValuesOf>
+  __device__ __forceinline__ void apply(ValuesOf values_of, const WorkTile& work, Part part,
+                                        At& corner, typename Epilogue::State& state) {
 #pragma unroll 1
     for (int index = 0;;) {
       const int row = part.row + first_row(index);
@@ -81,12 +95,28 @@ class FusedStore {
         if (index == decltype(i)::value) stage<decltype(i)::value>(values_of);
       });
     }
-    constexpr int kWarps = Config::kSwapAb ? 4 : 4 * kConsumers;  // that share a column
-    const i64 slot = i64(work.number) * kWarps + threadIdx.x / 32 % kWarps;
-    epilogue_.template finish<kPacks>(corner, slot, state);
   }
 
- private:
+  __device__ __forceinline__ u32 max_over_tile(u32 magnitude) const {
+    constexpr int kWarps = Config::kWarpsPerTile;
+    const int warp = threadIdx.x / 32, first = warp / kWarps * kWarps;
+    const auto sync = [&] {
+      asm volatile("bar.sync %0, %1;" ::"r"(kConsumers + 1 + first), "n"(32 * kWarps) : "memory");
+    };
+    magnitude = __reduce_max_sync(kAllLanes, magnitude);
+    if (threadIdx.x % 32 == 0) shared_.largest_of_warps[warp] = magnitude;
+    sync();
+    magnitude = shared_.largest_of_warps[first + threadIdx.x % kWarps];
+    sync();
+    return __reduce_max_sync(kAllLanes, magnitude);
+  }
+
+  __device__ __forceinline__ u32 max_over_cluster(u32 magnitude) {
+    if constexpr (Config::kExchanges)
+      magnitude = max(magnitude, shared_.mailboxes.trade(magnitude, trades_++));
+    return magnitude;
+  }
+
   // Each of PromotingMainloop's parts is two subtiles, and the other warpgroup's rows lie between.
   __device__ __forceinline__ static int first_row(int subtile) {
     return subtile * kRows + (Config::kSwapAb ? 0 : subtile / 2 * kMmaWidth);

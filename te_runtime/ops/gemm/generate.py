@@ -130,6 +130,10 @@ def generate(epilogue: BoundEpilogue) -> tuple[str, Argument]:
         body += [f"result{number}[{i}][e] = {value};" for i, value in enumerate(result.lanes)]
         for part in _outputs(result, views, epilogue.cast):
             parts[name := f"out{len(outputs)}"], outputs[name] = part, number
+    puts = (
+        f"{'if (!at.only_measures) ' * bool(n)}{o}.put(at, result{n}, state.{o});"
+        for o, n in outputs.items()
+    )
     matrices = (name for name, part in parts.items() if part.type.startswith("Input"))
     size = sum(CODE_SIZES.get(node[0], 1) for node in epilogue.expression.nodes)
     text = _STRUCT.format(
@@ -144,7 +148,7 @@ def generate(epilogue: BoundEpilogue) -> tuple[str, Argument]:
         transposed_lanes=f"{parts['out0'].type}::kTransposedLanes" if epilogue.cast else 0,
         states="\n    ".join(f"{parts[name].type}::State {name};" for name in outputs),
         starts=", ".join(f"{name}.start(at)" for name in outputs),
-        puts="\n    ".join(f"{o}.put(at, result{n}, state.{o});" for o, n in outputs.items()),
+        puts="\n    ".join(puts),
         finishes="\n    ".join(f"{o}.finish<kPacks>(at, slot, state.{o});" for o in outputs),
     )
     return text, tuple(part.value for part in parts.values())

@@ -140,7 +140,7 @@ class DecodingProduct(HopperProduct):
 
     def _types(self) -> dict[str, object]:
         code, scale = self.format.code, self.format.scale or DType.F32
-        zero = (self.zero_points or self.rhs.data).dtype
+        zero = DType.I8 if code is DType.I8 else DType.U8
         return {
             "Lhs": self.format.activations,
             "Rhs": "u4" if code is DType.I4 else code,
@@ -174,7 +174,7 @@ class DecodingProduct(HopperProduct):
             "kBatchK": min(batch_k, self._scale_k) if promotes else batch_k,
             "kAddsTerms": bool(self.epilogue.view("c") or self.epilogue.view("bias")),
             "kQueueSlots": 2 if self.counter else 4,
-            "kProducerRegisters": 152 if rows <= 64 else 56,  # for the scales that are under way
+            "kProducerRegisters": {128: 88, 256: 56}.get(rows, 152),  # for scales under way
         }
 
     def _shared_memory(self, by_row: bool, by_column: bool) -> dict[str, int]:

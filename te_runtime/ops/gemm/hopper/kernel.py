@@ -9,7 +9,7 @@ from typing import Self
 from te_runtime.core.arch import Arch
 from te_runtime.core.layout import ceil_div, round_up
 from te_runtime.ops.gemm.generate import generate
-from te_runtime.ops.gemm.hopper.variants import BLOCK_COLUMNS, COOPERATIVE, PING_PONG, Variant
+from te_runtime.ops.gemm.hopper.variants import BLOCK_COLUMNS, COOPERATIVE, ONE_BLOCK, PING_PONG, Variant
 from te_runtime.ops.gemm.kernel import ProductKernel
 from te_runtime.ops.gemm.problem import Matrices, Problem
 from te_runtime.ops.groups.table import GroupTable
@@ -19,6 +19,7 @@ from te_runtime.steps.step import Algorithm, Argument, Launch, TensorMaps, View,
 
 LINE_BYTES = 128  # of one row in one k-block
 CHUNK = 8  # the elements that a lane gathers at once
+PREFETCH, STAGING = False, 32
 _THREADS = 384
 _PANEL = 64
 _WARP_SUBTILE_ROWS = 16
@@ -115,6 +116,10 @@ class HopperProduct(ProductKernel):
         )
 
     @property
+    def _measures_tiles(self) -> bool:
+        return bool(self.epilogue.cast and self.epilogue.cast.is_tall)
+
+    @property
     def _store(self) -> str:
         if self.variant.ping_pong or not self._fits_tma_store:
             return "FusedStore"
@@ -131,6 +136,8 @@ class HopperProduct(ProductKernel):
     @property
     def choices(self) -> tuple[Variant, ...]:
         """The default first. Only ping-pong hides a store that does not go by TMA."""
+        if self._measures_tiles:
+            return (ONE_BLOCK._replace(ping_pong=int(not self.promotes)),)
         if any(result.reduces_rows for result in self.epilogue.expression.results):
             return (COOPERATIVE if self.promotes else PING_PONG)[:1]  # tiles fix their order
         if self.promotes:
@@ -192,7 +199,7 @@ class HopperProduct(ProductKernel):
         """Of a tile's rows."""
         if self.promotes:
             return 64 if self._stores_by_tma else 128
-        if not self._is_k_major(self.lhs):
+        if self._measures_tiles or not self._is_k_major(self.lhs):
             return self.variant.tile_rows
         return 32 if self.variant.ping_pong else 16
 
@@ -266,6 +273,7 @@ class HopperProduct(ProductKernel):
             "kQueueSlots": 2,
             "kProducerRegisters": 56 if self._gathered_name and variant.ping_pong else 40,  # of 504
             "kDecodes": False,
+            "kPrefetch": PREFETCH,
             "kClusterSize": variant.cluster,
             "kPingPong": bool(variant.ping_pong),
             "kSwapAb": not self.promotes,
@@ -280,12 +288,13 @@ class HopperProduct(ProductKernel):
             "kColumnScales": by_column,
             "kHalfScales": halves and not by_column,  # each half of a tile's columns has one
             "kCasts": bool(self.epilogue.cast),
+            "kMeasuresTiles": self._measures_tiles,
             "kExchanges": self._exchanges,
         } | self._shared_memory(by_row, by_column)
 
     def _shared_memory(self, by_row: bool, by_column: bool) -> dict[str, int]:
         """Stages take all that the stores and the least number of scale slots leave."""
-        rows, staging = self.variant.tile_rows, (32 if self.variant.ping_pong else 16) * 1024
+        rows, staging = self.variant.tile_rows, (STAGING if self.variant.ping_pong else 16) * 1024
         stage, fixed = (rows + BLOCK_COLUMNS) * LINE_BYTES, 2 * staging + BARRIER_BYTES
         fixed += _MAILBOX_BYTES * self._exchanges
         slot = 4 * ((rows if by_row else 4) + (BLOCK_COLUMNS if by_column else 4))

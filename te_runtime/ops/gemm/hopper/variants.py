@@ -46,5 +46,6 @@ COOPERATIVE = (
     Variant(128, 1, 16),
 )
 PING_PONG = (Variant(192, 2, 8, 1), Variant(192, 2, 16, 1), Variant(128, 2, 16, 1))
+ONE_BLOCK = Variant(128, 2, 16)  # of a result with 128x128 scales
 # Narrow weights take the shortest that holds the rows, whose stages then hold the most weights.
 DECODING = (Variant(32, 1, 8), Variant(64, 2, 8), Variant(128, 2, 16), Variant(256, 2, 8))
