@@ -30,7 +30,6 @@ from te_runtime.ops.moe.sort import Sort
 from te_runtime.ops.quantize.op import Quantize
 
 _LHS, _LHS_TRANS, _RHS, _ = TensorUsage
-_CAST_IN_EPILOGUE = (ScalingMode.DELAYED, ScalingMode.BLOCK_1D)
 
 
 class Tokens(NamedTuple):
@@ -152,7 +151,7 @@ class Mixture:
         first, quantizer = weights[0], weights[1].quantizers.x
         options = {"fast_accum": first.quantizers.fast_accum, "out_dtype": dtype}
         is_quantized = all(isinstance(given[role], ScaledTensor) for role in ("x", "kernel"))
-        if quantizer and quantizer.scaling_mode in _CAST_IN_EPILOGUE and is_quantized:
+        if quantizer and is_delayed(quantizer) and is_quantized:  # a block cast is faster apart
             options, quantizer = options | casting(quantizer, ["rowwise"]), None
         given = given | _taken(rows, "group_sizes", "row_weights") | {"bias": first.bias}
         function = weighted_epilogue(self.activation, dtype, training)

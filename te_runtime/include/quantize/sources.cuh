@@ -192,20 +192,25 @@ struct Groupwise {
       const bool indexed = kByElement && group_index && e < tile.count(0);
       block[e] = indexed ? group_index[column] : column / group_size;
     }
-    float scale, zero;
+    float2 of_rows[kPack];
+#pragma unroll
+    for (int i = 0; i < kPack * !kByElement; ++i)
+      of_rows[i] = look_up(tile.row(i), block[0], tile.count(i) > 0);
     compute(patch, [&](int i, int e) {
-      if (e >= tile.count(i)) return 0.0f;
-      if (kByElement || e == 0) look_up(tile.row(i), block[kByElement ? e : 0], scale, zero);
-      return (float(Q(packs[i].words[e / 4] >> e % 4 * 8)) - zero) * scale;
+      const bool exists = e < tile.count(i);
+      const float2 own = kByElement ? look_up(tile.row(i), block[e * kByElement], exists) : of_rows[i];
+      return exists ? (float(Q(packs[i].words[e / 4] >> e % 4 * 8)) - own.y) * own.x : 0.0f;
     });
   }
 
  private:
-  // An index that names no block gives NaN.
-  __device__ __forceinline__ void look_up(i64 row, u32 block, float& scale, float& zero) const {
-    scale = __uint_as_float(0x7fffffffu), zero = default_zero;
-    if (block >= blocks) return;
-    scale = to_float(*scales.at(0, row, block));
-    if (zero_points.data) zero = to_float(*zero_points.at(0, row, block));
+  // The scale and the zero point. An index that names no block gives NaN. With no branch here, the
+  // loads of all rows travel together.
+  __device__ __forceinline__ float2 look_up(i64 row, u32 block, bool exists) const {
+    exists &= block < blocks;
+    const Stored scale = *scales.at(0, row * exists, block * exists);
+    const Zero zero = zero_points.data ? *zero_points.at(0, row * exists, block * exists) : Zero{};
+    return {exists ? to_float(scale) : __uint_as_float(0x7fffffffu),
+            zero_points.data ? to_float(zero) : float(default_zero)};
   }
 };

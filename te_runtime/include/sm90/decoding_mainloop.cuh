@@ -5,11 +5,12 @@
 // wgmma takes only A from registers, so as in Mainloop the tile's columns lie along its M. A
 // warpgroup decodes one batch of slices while the batch before is multiplied.
 //
-// A block's scale multiplies the decoded values if it has their type, or fits it. Any other scale
-// multiplies the block's accumulator, on its way into a promoted one.
+// A block's scale multiplies the decoded values. Where that might leave f16's range, it multiplies
+// the block's accumulator instead, on its way into a promoted one.
 template <class Config, class Store>
 class DecodingMainloop {
   using Lhs = typename Config::Lhs;
+  using P = Pairs<Lhs>;
   using Scales = StageScales<Config>;
   using Decode = typename Scales::Decode;
   static constexpr int kSliceK = kSliceBytes / sizeof(Lhs), kBatchK = Config::kBatchK;
@@ -68,7 +69,8 @@ class DecodingMainloop {
 
   __device__ __forceinline__ u32 scale_word(u32 stage, int kind, int k) const {
     const int pair = line() / 16 * 8 + line() % 8;
-    return shared_.weight_scales[stage].words[kind][pair][k / Config::kScaleK];
+    const auto& scales = reinterpret_cast<const Scales&>(shared_.weight_scales[stage]);
+    return scales.words[kind][pair][k / Config::kScaleK];
   }
 
   template <int kN>
@@ -76,30 +78,35 @@ class DecodingMainloop {
     const bool never = work.row < 0;  // see PromotingMainloop
     if constexpr (Store::kReusesAccumulator || kPromotes) Accumulator::discard<Config::kTileRows>();
     Fragments fragments[2];
-    u32 stage = consumer_.next_stage();
+    u32 stage = consumer_.next_stage(), busy = stage;
     decode<0>(stage, fragments[0]);
 #pragma unroll 1
-    for (int k_block = 0, k_blocks = Config::k_blocks(work); k_block < k_blocks; ++k_block) {
-      u32 next = stage;
+    for (int k_block = 0, k_blocks = Config::k_blocks(work);;) {
       unrolled<kBatches>([&](auto batch) {
         constexpr int kBatch = decltype(batch)::value, k = kBatch * kBatchK;
         const bool add = kPromotes ? k % Config::kScaleK || never : k || k_block;
         start<kN, kBatch>(stage, fragments[kBatch % 2], add);
-        if (kBatch == kBatches - 1 && k_block + 1 < k_blocks) next = consumer_.next_stage();
-        decode<(kBatch + 1) % kBatches>(next, fragments[1 - kBatch % 2]);
-        if constexpr (kPromotes && (k + kBatchK) % Config::kScaleK == 0) {
+        if constexpr (!kPromotes && (kBatch || !Config::kDrains)) Accumulator::wait_for_all_but_last_batch();
+        if (!Config::kDrains && kBatch == 0 && k_block > 0) release(busy);
+        busy = stage;
+        if (kBatch == kBatches - 1 && k_block + 1 < k_blocks) stage = consumer_.next_stage();
+        decode<(kBatch + 1) % kBatches>(stage, fragments[1 - kBatch % 2]);
+        if constexpr (kPromotes) {
           const LineScales scales = {
-              {__uint_as_float(scale_word(stage, 0, k)), __uint_as_float(scale_word(stage, 1, k))}};
+              {__uint_as_float(scale_word(busy, 0, k)), __uint_as_float(scale_word(busy, 1, k))}};
           Accumulator::wait_for_all_batches();
-          promoted.add_accumulator<kN>(scales);
-        } else {
-          Accumulator::wait_for_all_batches();
+          if constexpr ((k + kBatchK) % Config::kScaleK == 0) promoted.add_accumulator<kN>(scales);
         }
       });
-      __syncwarp();
-      consumer_.release(stage);
-      stage = next;
+      if constexpr (Config::kDrains) Accumulator::wait_for_all_batches(), release(busy);
+      if (++k_block == k_blocks) break;
     }
+    if constexpr (!Config::kDrains) Accumulator::wait_for_all_batches(), release(busy);
+  }
+
+  __device__ __forceinline__ void release(u32 stage) {
+    __syncwarp();
+    consumer_.release(stage);
   }
 
   template <int kN, int kBatch>
@@ -126,12 +133,12 @@ class DecodingMainloop {
 #pragma unroll
       for (int i = 0; i < 2 * kBatchSlices; ++i) {
         [[maybe_unused]] const int k = kBatch * kBatchK + i * kSliceK / 2;
+        const auto own = [&](int kind) { return P::template twice<h>(scale_word(stage, kind, k)); };
         u32 zeros = Decode::zeros_of(Decode::kDefaultZero, Decode::kDefaultZero);
-        if constexpr (Config::kZeroPoints)
-          zeros = Pairs<Lhs>::template twice<h>(scale_word(stage, Scales::kZeros, k));
+        if constexpr (Config::kZeroPoints) zeros = own(Scales::kZeros);
         u32 pair = Decode::pair(words + i * Decode::kWords, zeros);
         if constexpr (Config::kBlockScales && !kPromotes)
-          pair = Pairs<Lhs>::mul(pair, Pairs<Lhs>::template twice<h>(scale_word(stage, 0, k)));
+          pair = Config::kWideScales ? P::fma(pair, own(0), P::mul(pair, own(1))) : P::mul(pair, own(0));
         asm volatile("" : "+r"(pair));  // or the compiler would decode after the wait
         fragments[i / 2][i % 2 * 2 + h] = pair;
       }

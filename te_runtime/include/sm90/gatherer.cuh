@@ -45,7 +45,7 @@ class Gatherer {
     for (int quad = 0; quad < kQuads; ++quad)
       starts[quad] = start(work.row + min(first + line(quad), work.rows - 1));
     const u32 width = work.origin < 0 ? 0 : source_.width;
-    if constexpr (Config::kPrefetch) prefetch(work.row + first, min(half, work.rows - first), width);
+    if (Config::kPrefetchesRows && width) prefetch(work.row + first, min(half, work.rows - first));
 #pragma unroll 1
     for (int k_block = 0; k_block < Config::k_blocks(work); ++k_block) {
       const u32 column = k_block * kChunks + chunk();
@@ -99,12 +99,12 @@ class Gatherer {
     }
   }
 
-  // The relay leaves too little time to wait for DRAM in each k-block.
-  __device__ __forceinline__ void prefetch(int first, int rows, u32 width) const {
+  // Brings the rows' first 8 KiB into the L2 cache.
+  __device__ __forceinline__ void prefetch(int first, int rows) const {
 #pragma unroll 1
-    for (int row = lane(); row < rows && width; row += 32) {
+    for (int row = lane(); row < rows; row += 32) {
       asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source_.data + start(first + row)),
-                   "r"(min(width, 512u) * 16));
+                   "r"(min(u32(source_.width), 512u) * 16));
     }
     __syncwarp();
   }

@@ -24,12 +24,13 @@ __device__ __forceinline__ int weight_row(const WorkTile& work, int line, int co
 }
 
 // One stage's, for each pair of lines and each Config::kScaleK of the sum. A word has both lines'
-// values in 16 bits, but scales that multiply an accumulator have a word each.
+// values in 16 bits, and a scale that is too wide for that leaves its remainder in a second word.
+// Scales that multiply an accumulator have a word each.
 template <class Config>
 struct alignas(16) StageScales {
   using Decode = Decoder<typename Config::Lhs, typename Config::Rhs, typename Config::Scale>;
   static constexpr int kCount = Config::kBlockK / Config::kScaleK;
-  static constexpr int kZeros = 1 + Config::kScalesAccumulator;
+  static constexpr int kZeros = 1 + Config::kWideScales;
   u32 words[kZeros + Config::kZeroPoints][kLinePairs][kCount < 8 ? kCount : kCount + 4];
 
   // By one warp, whose lanes go along K first and read Config::kScaleRun neighbours at once. The
@@ -84,7 +85,11 @@ struct alignas(16) StageScales {
       words[0][pair][index + e] = __float_as_uint(scale(0));
       words[1][pair][index + e] = __float_as_uint(scale(1));
     } else {
-      words[0][pair][index + e] = round_pair<typename Config::Lhs>(scale(0), scale(1));
+      using Lhs = typename Config::Lhs;
+      const Pack<Lhs> rounded = {round_pair<Lhs>(scale(0), scale(1))};
+      words[0][pair][index + e] = rounded.words[0];
+      if constexpr (Config::kWideScales)
+        words[1][pair][index + e] = round_pair<Lhs>(scale(0) - rounded.get(0), scale(1) - rounded.get(1));
     }
     if constexpr (Config::kZeroPoints) words[kZeros][pair][index + e] = Decode::zeros_of(zero(0), zero(1));
   }

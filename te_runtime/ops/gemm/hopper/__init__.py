@@ -29,7 +29,7 @@ _MOST_CACHED_STRIDE = 16  # between the scales of rows
 _MANY_COLUMNS, _MANY_ROWS = 1024, 128
 
 # Gathering slows the main loop a little. With more columns that costs more than a copy.
-_MOST_GATHERED_COLUMNS = 3072
+_MOST_GATHERED_COLUMNS = 2560
 
 # An H100's rates, rounded: they only choose between two right plans.
 _ROW_SECONDS = 3.1e-9  # for one row of a tile, in one k-block

@@ -25,7 +25,7 @@ from te_runtime.steps.step import Argument, Memory, View, instantiate, matrix_ar
 
 SLICE_K = 16  # of one instruction
 MOST_BLOCK_K = 256
-_BLOCK_K = {32: MOST_BLOCK_K, 64: 128, 128: 128, 256: 64}  # by a tile's rows
+_BLOCK_K = {16: 256, 32: 256, 64: 128, 128: 128, 256: 64}  # by a tile's rows
 _MOST_SCALE_K = 128
 _MOST_BATCH_K = 64
 _MOST_DIRECT_ROWS = 64
@@ -39,10 +39,23 @@ class WeightFormat(NamedTuple):
 
     @property
     def scales_accumulator(self) -> bool:
-        """Whether the activations' dtype cannot hold a scale, or its products with the codes."""
-        if self.scale in (None, DType.E4M3):
-            return False
-        return self.activations is DType.F16 or self.scale in (DType.F16, DType.F32)
+        """Whether the scaled codes may lie outside the activations' range."""
+        return self.activations is DType.F16 and self.scale not in (None, DType.E4M3)
+
+    @property
+    def has_wide_scales(self) -> bool:
+        return self.scales_accumulator or self.scale in (DType.F16, DType.F32)
+
+    def scaled(self, codes: HostArray, scales: HostArray) -> HostArray:
+        """As the kernel has it, in which a wide scale is the sum of two values of 16 bits."""
+
+        def rounded(values: HostArray) -> HostArray:
+            return self.activations.round(values).astype(np.float32)
+
+        if self.scales_accumulator:
+            return codes * scales
+        high = rounded(scales)
+        return rounded(codes * high + self.has_wide_scales * rounded(codes * rounded(scales - high)))
 
     @property
     def variants(self) -> tuple[Variant, ...]:
@@ -105,7 +118,7 @@ class DecodingProduct(HopperProduct):
     @property
     def _block_k(self) -> int:
         most = LINE_BYTES << self.format.code.is_4_bit
-        return min(_BLOCK_K[self.variant.tile_rows], most)
+        return min(_BLOCK_K[self.variant.tile_rows], most if self.variant.tile_rows != 32 or self.variant.blocks_per_sm == 1 else 128)
 
     @property
     def _rhs_line(self) -> int:
@@ -161,30 +174,34 @@ class DecodingProduct(HopperProduct):
 
     def _parameters(self) -> dict[str, int]:
         promotes, rows = self.format.scales_accumulator, self.variant.tile_rows
-        batch_k = min(_MOST_BATCH_K, self._block_k // 2)
+        is_shared = self.variant.blocks_per_sm > 1
+        batch_k = min(_MOST_BATCH_K, self._block_k // 2, 32 if is_shared and rows > 32 else 64)
         return super()._parameters() | {
             "kDecodes": True,
             "kColumnScales": False,
             "kHalfScales": False,
             "kScalesAccumulator": promotes,
+            "kWideScales": self.format.has_wide_scales,
             "kZeroPoints": bool(self.zero_points),
+            "kDrains": True,
             "kScaleK": self._scale_k,
             "kScaleRun": self._scale_run,
             "kScaleRowShift": min(block_shift(self.rhs.block[0]), 31),
             "kBatchK": min(batch_k, self._scale_k) if promotes else batch_k,
             "kAddsTerms": bool(self.epilogue.view("c") or self.epilogue.view("bias")),
             "kQueueSlots": 2 if self.counter else 4,
-            "kProducerRegisters": {128: 88, 256: 56}.get(rows, 152),  # for scales under way
+            "kProducerRegisters": 48 if is_shared else 88 if rows <= 128 else 56,
         }
 
     def _shared_memory(self, by_row: bool, by_column: bool) -> dict[str, int]:
         rows, count = self.variant.tile_rows, self._block_k // self._scale_k
         staging = 16 if self._store == "DirectStore" else min(rows, 64) * 256
-        kinds = bool(self.rhs.scales) + self.format.scales_accumulator + bool(self.zero_points)
+        kinds = bool(self.rhs.scales) + self.format.has_wide_scales + bool(self.zero_points)
         scales = kinds * BLOCK_COLUMNS * 2 * (count if count < 8 else count + 4)
         stage = 2 * rows * self._block_k + BLOCK_COLUMNS * self._rhs_line + scales
         fixed = 2 * staging + BARRIER_BYTES
-        stages = min((SHARED_BYTES - fixed) // stage, 12)
+        room = (SHARED_BYTES + 1024) // self.variant.blocks_per_sm - 1024
+        stages = min((room - fixed) // stage, 12)
         return {
             "kStages": stages,
             "kScaleSlots": 1,
@@ -210,9 +227,7 @@ class DecodingProduct(HopperProduct):
         else:
             weights -= DEFAULT_ZEROS.get(code, 0)
         if self.rhs.scales:
-            weights *= spread(self.rhs.scales, self.rhs.block)
-        if not self.format.scales_accumulator:
-            weights = self.format.activations.round(weights).astype(np.float32)
+            weights = self.format.scaled(weights, spread(self.rhs.scales, self.rhs.block))
         lhs = self.lhs.values(memory, span.group, span.rows, slice(None))
         product = host_product(lhs, weights.T, by_rows=self.batch_invariant)
         return product * self.factors.spread(memory, span.group, slice(None), slice(1)).T

@@ -17,7 +17,7 @@
 #include "sm90/tma_epilogue.cuh"
 
 template <class Config, template <class, class> class Loop, template <class> class Store>
-__global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(Config::kClusterSize)
+__global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm) __cluster_dims__(Config::kClusterSize)
     hopper_gemm(const __grid_constant__ typename Config::LhsMaps lhs,
                 const __grid_constant__ TensorMap rhs, const __grid_constant__ TensorMap out,
                 const __grid_constant__ typename Config::Epilogue epilogue,
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(Config::kCluster
   }
 
   if (warp < kConsumers * 4) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(252 - Config::kProducerRegisters / 2));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Config::kConsumerRegisters));
     Store<Config> store(epilogue, out, extents, shared, warp / 4);
     Loop<Config, Store<Config>> loop(shared, store, warp / 4);
     if constexpr (Config::kDecodes) {

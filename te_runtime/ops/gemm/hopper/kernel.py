@@ -19,7 +19,6 @@ from te_runtime.steps.step import Algorithm, Argument, Launch, TensorMaps, View,
 
 LINE_BYTES = 128  # of one row in one k-block
 CHUNK = 8  # the elements that a lane gathers at once
-PREFETCH, STAGING = False, 32
 _THREADS = 384
 _PANEL = 64
 _WARP_SUBTILE_ROWS = 16
@@ -271,9 +270,11 @@ class HopperProduct(ProductKernel):
             "kBlockK": self._block_k,
             "kRhsLineBytes": self._rhs_line * self.rhs.data.dtype.size,
             "kQueueSlots": 2,
-            "kProducerRegisters": 56 if self._gathered_name and variant.ping_pong else 40,  # of 504
+            "kBlocksPerSm": variant.blocks_per_sm,
+            "kProducerRegisters": 56 if self._gathered_name and variant.ping_pong else 40,
             "kDecodes": False,
-            "kPrefetch": PREFETCH,
+            # Beside an epilogue that reads a matrix, gathered rows would otherwise come too late.
+            "kPrefetchesRows": bool(self.epilogue.view("aux")),
             "kClusterSize": variant.cluster,
             "kPingPong": bool(variant.ping_pong),
             "kSwapAb": not self.promotes,
@@ -294,7 +295,7 @@ class HopperProduct(ProductKernel):
 
     def _shared_memory(self, by_row: bool, by_column: bool) -> dict[str, int]:
         """Stages take all that the stores and the least number of scale slots leave."""
-        rows, staging = self.variant.tile_rows, (STAGING if self.variant.ping_pong else 16) * 1024
+        rows, staging = self.variant.tile_rows, (32 if self.variant.ping_pong else 16) * 1024
         stage, fixed = (rows + BLOCK_COLUMNS) * LINE_BYTES, 2 * staging + BARRIER_BYTES
         fixed += _MAILBOX_BYTES * self._exchanges
         slot = 4 * ((rows if by_row else 4) + (BLOCK_COLUMNS if by_column else 4))
@@ -325,7 +326,7 @@ class HopperProduct(ProductKernel):
             ),
         ]
         across = ceil_div(self.mnk[1], BLOCK_COLUMNS * cluster) * self._split_extents[0]
-        clusters = max((self.sm_count or arch.sm_count) // cluster, 1)
+        clusters = self.variant.clusters(self.sm_count or arch.sm_count)
         return Launch(
             Path(__file__).with_suffix(".cu"),
             f"hopper_gemm<Config<Parameters>, {self._mainloop}, {self._store}>",

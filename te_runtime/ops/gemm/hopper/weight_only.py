@@ -113,7 +113,7 @@ def tiles(problem: Problem, arch: Arch) -> Tiles:
         if not problem.ragged:
             down = variant.row_tiles((shape[0] * each.splits, rows, n), unit, arch.sm_count)
         units = shape[0] * down * ceil_div(n, BLOCK_COLUMNS * variant.cluster) * each.splits
-        waves = ceil_div(units, max(arch.sm_count // variant.cluster, 1))
+        waves = ceil_div(units, variant.clusters(arch.sm_count)) * variant.blocks_per_sm
         per_k = max(round_up(ceil_div(rows, down), unit) * _ROW_SECONDS, _DECODE_SECONDS)
         busy = waves * (_split_k(k, each.splits) * per_k + _TILE_SECONDS)
         reading = weights.nbytes * shape[0] / problem.shape[0] / _BYTES_PER_SECOND
