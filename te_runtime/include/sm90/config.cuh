@@ -25,7 +25,7 @@ struct Config : Parameters {
   static constexpr int kScaleWarps = kHasWeightScales ? 2 : kFp8 + P::kBlockScales;
   static constexpr int kGatherWarps = P::kGathersLhs ? 1 : 2 * P::kGathersRhs;  // and lhs's relay
   static_assert(!(kFp8 && kGathers), "scales and gathered rows need the same two warps");
-  static constexpr int kRegisters = (1 << 16) / (kThreads * P::kBlocksPerSm) / 8 * 8;  // at first
+  static constexpr int kRegisters = (1 << 16) / (P::kBound * P::kBlocksPerSm) / 8 * 8;  // at first
   static constexpr int kConsumerRegisters = kRegisters + (kRegisters - P::kProducerRegisters) / 2;
   static constexpr int kAtoms = P::kPingPong ? 2 : 1;  // accumulators in a warpgroup
   static constexpr int kWarpsPerTile = kConsumers / kAtoms * 4;
@@ -56,7 +56,7 @@ struct alignas(1024) Shared {
   Barrier turns[kConsumers];  // in ping-pong, whose main loop may start
   Barrier gathered[Config::kGathersLhs ? Config::kStages : 1];  // this block's half has landed
   Choose<Config::kFp8, typename Config::Scales, NoScales> scales;
-  Choose<Config::kHasWeightScales, StageScales<Config>, NoScales> weight_scales[Config::kStages];
+  Choose<Config::kDecodes, SharedWeights<Config>, NoScales> weights;
   Choose<Config::kExchanges, Mailboxes, NoScales> mailboxes;
   u32 largest_of_warps[Config::kMeasuresTiles ? kConsumers * 4 : 1];
 };

@@ -14,6 +14,11 @@ __device__ __forceinline__ u32 pick_bytes(u32 low, u32 high, u32 picks) {
   return result;
 }
 
+// A value that stays in its register. The assembler would compute it again in each k-block.
+__device__ __forceinline__ u32 held(u32 value) {
+  return __shfl_sync(kAllLanes, value, threadIdx.x % 32);
+}
+
 // Arithmetic on words that hold two values of T.
 template <class T>
 struct Pairs {
@@ -46,6 +51,33 @@ struct Pairs {
   }
 };
 
+// What Decoder::pair() makes of each byte of two 4-bit codes. A look-up takes fewer instructions,
+// but more of shared memory's bandwidth. Each lane has a copy, in a bank of its own.
+template <class Decode>
+class alignas(16) PairTable {
+ public:
+  // By the whole block.
+  __device__ __forceinline__ void fill() {
+    for (u32 i = threadIdx.x; i < sizeof(pairs_) / sizeof(uint4); i += blockDim.x) {
+      const u32 codes = i / 8 * 0x01010101u, pair = Decode::pair(&codes, Decode::default_zeros());
+      reinterpret_cast<uint4*>(pairs_)[i] = {pair, pair, pair, pair};
+    }
+  }
+
+  // What picks a lane's byte, and finds its copy.
+  struct Lane {
+    u32 strides = held(sizeof(pairs_[0]) << threadIdx.x % 4 * 8), offset = held(threadIdx.x % 32 * 4);
+  };
+
+  __device__ __forceinline__ u32 pair(u32 word, Lane lane) const {
+    const u32 offset = __dp4a(word, lane.strides, lane.offset);
+    return *reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(pairs_) + offset);
+  }
+
+ private:
+  u32 pairs_[256][32];
+};
+
 // pair() gives this lane's two values, exactly, from the words of eight codes. The values times
 // their scale times kScaleFactor are the weights divided by kResultFactor.
 template <class T, class Code, class Scale>
@@ -58,7 +90,6 @@ struct Decoder {
   // An integer's bits, as they stand, are a subnormal T. The largest power of two leaves 1 / kStep.
   static constexpr float kStep = 1 << (P::kMantissa - 1);
   static constexpr float kOffset = is_same<Code, i8> ? 128 : 0;  // it makes the codes unsigned
-  static constexpr float kDefaultZero = is_same<Code, u4> ? 8 : is_same<Code, u8> ? 128 : 0;
 
   // FP4's exponent needs T's bias. An e4m3 scale is small enough to bring most of that along.
   static constexpr bool kScaleHasBias = is_same<Scale, e4m3>;
@@ -70,6 +101,11 @@ struct Decoder {
   // What pair() takes as `zeros`, for two rows.
   __device__ __forceinline__ static u32 zeros_of(float first, float second) {
     return round_pair<T>(-(first + kOffset) / kStep, -(second + kOffset) / kStep);
+  }
+
+  __device__ __forceinline__ static u32 default_zeros() {
+    constexpr float kZero = is_same<Code, u4> ? 8 : is_same<Code, u8> ? 128 : 0;
+    return zeros_of(kZero, kZero);
   }
 
   __device__ __forceinline__ static u32 pair(const u32* words, u32 zeros) {

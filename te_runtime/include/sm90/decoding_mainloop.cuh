@@ -67,10 +67,16 @@ class DecodingMainloop {
     return index_ * kMmaWidth + m;
   }
 
+  // TMA's swizzle is as wide as a line.
+  __device__ __forceinline__ static u32 swizzled(u32 offset) {
+    return offset ^ offset >> 3 & (Config::kRhsLineBytes - 16);
+  }
+
   __device__ __forceinline__ u32 scale_word(u32 stage, int kind, int k) const {
     const int pair = line() / 16 * 8 + line() % 8;
-    const auto& scales = reinterpret_cast<const Scales&>(shared_.weight_scales[stage]);
-    return scales.words[kind][pair][k / Config::kScaleK];
+    if constexpr (Config::kBlockScales)
+      return shared_.weights.scales[stage].words[kind][pair][k / Config::kScaleK];
+    return 0;
   }
 
   template <int kN>
@@ -78,17 +84,16 @@ class DecodingMainloop {
     const bool never = work.row < 0;  // see PromotingMainloop
     if constexpr (Store::kReusesAccumulator || kPromotes) Accumulator::discard<Config::kTileRows>();
     Fragments fragments[2];
-    u32 stage = consumer_.next_stage(), busy = stage;
+    u32 stage = consumer_.next_stage();
     decode<0>(stage, fragments[0]);
 #pragma unroll 1
-    for (int k_block = 0, k_blocks = Config::k_blocks(work);;) {
+    for (int k_block = 0, k_blocks = Config::k_blocks(work); k_block < k_blocks; ++k_block) {
+      const u32 busy = stage;
       unrolled<kBatches>([&](auto batch) {
         constexpr int kBatch = decltype(batch)::value, k = kBatch * kBatchK;
         const bool add = kPromotes ? k % Config::kScaleK || never : k || k_block;
         start<kN, kBatch>(stage, fragments[kBatch % 2], add);
-        if constexpr (!kPromotes && (kBatch || !Config::kDrains)) Accumulator::wait_for_all_but_last_batch();
-        if (!Config::kDrains && kBatch == 0 && k_block > 0) release(busy);
-        busy = stage;
+        if constexpr (!kPromotes && kBatch > 0) Accumulator::wait_for_all_but_last_batch();
         if (kBatch == kBatches - 1 && k_block + 1 < k_blocks) stage = consumer_.next_stage();
         decode<(kBatch + 1) % kBatches>(stage, fragments[1 - kBatch % 2]);
         if constexpr (kPromotes) {
@@ -98,15 +103,11 @@ class DecodingMainloop {
           if constexpr ((k + kBatchK) % Config::kScaleK == 0) promoted.add_accumulator<kN>(scales);
         }
       });
-      if constexpr (Config::kDrains) Accumulator::wait_for_all_batches(), release(busy);
-      if (++k_block == k_blocks) break;
+      // With a batch in flight here, ptxas would give each width's loop registers of its own.
+      Accumulator::wait_for_all_batches();
+      __syncwarp();
+      consumer_.release(busy);
     }
-    if constexpr (!Config::kDrains) Accumulator::wait_for_all_batches(), release(busy);
-  }
-
-  __device__ __forceinline__ void release(u32 stage) {
-    __syncwarp();
-    consumer_.release(stage);
   }
 
   template <int kN, int kBatch>
@@ -134,9 +135,11 @@ class DecodingMainloop {
       for (int i = 0; i < 2 * kBatchSlices; ++i) {
         [[maybe_unused]] const int k = kBatch * kBatchK + i * kSliceK / 2;
         const auto own = [&](int kind) { return P::template twice<h>(scale_word(stage, kind, k)); };
-        u32 zeros = Decode::zeros_of(Decode::kDefaultZero, Decode::kDefaultZero);
+        u32 zeros = Decode::default_zeros();
         if constexpr (Config::kZeroPoints) zeros = own(Scales::kZeros);
         u32 pair = Decode::pair(words + i * Decode::kWords, zeros);
+        if constexpr (Config::kLookUps > 0) {
+          if (i % 4 < Config::kLookUps) pair =         }
         if constexpr (Config::kBlockScales && !kPromotes)
           pair = Config::kWideScales ? P::fma(pair, own(0), P::mul(pair, own(1))) : P::mul(pair, own(0));
         asm volatile("" : "+r"(pair));  // or the compiler would decode after the wait
@@ -145,18 +148,16 @@ class DecodingMainloop {
     });
   }
 
-  // TMA's swizzle is as wide as a line.
   template <int kWords>
   __device__ __forceinline__ void read_line(u32 stage, int h, int first,
                                             u32 (&words)[kWords]) const {
     constexpr int kBytes = Config::kRhsLineBytes, kAtOnce = kWords < 4 ? kWords : 4;
-    const u32 start = line() * kBytes, swizzle = start >> 3 & (kBytes - 16);
-    const u8* from = shared_.stages[stage].rhs + start + h * 8 * kBytes;
+    const u8* from = shared_.stages[stage].rhs + h * 8 * kBytes;
 #pragma unroll
     for (int i = 0; i < kWords; i += kAtOnce) {
       using Vector = Bits<4 * kAtOnce>;
       *reinterpret_cast<Vector*>(words + i) =
-          *reinterpret_cast<const Vector*>(from + (4 * (first + i) ^ swizzle));
+          *reinterpret_cast<const Vector*>(from + (4 * (first + i) ^ first_chunk_));
     }
   }
 
@@ -165,4 +166,6 @@ class DecodingMainloop {
   const SharedLines stages_{shared_.stages};
   Store& store_;
   const int index_;
+  const u32 first_chunk_ = held(swizzled(line() * Config::kRhsLineBytes));
+  const typename PairTable<Decode>::Lane lane_;
 };

@@ -35,10 +35,23 @@ class Producer {
     shared_.pipeline.drain(at);
   }
 
+  // Brings the start of a tile's rhs into the L2 cache, which is safe while it is still written.
+  __device__ __forceinline__ void prefetch(const WorkTile& work) const {
+    for (int k = 0; k < min(work.k, Config::kAhead); k += Config::kBlockK)
+      for_each_rhs_box(work, work.first_k + k, [&](int, int3 at) { rhs_.prefetch(at); });
+  }
+
  private:
   static constexpr int kUnit = Config::kLoadGranularity;
 
   __device__ __forceinline__ void load_rhs(u8* to, Barrier& arrived, const WorkTile& work, int k) {
+    for_each_rhs_box(work, k, [&](int box, int3 at) {
+      rhs_.load(to + box * Config::kRhsBytes / 2, arrived, at);
+    });
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_rhs_box(const WorkTile& work, int k, Visit visit) const {
     constexpr int kBoxes = Config::kRhsKMajor && Config::kPairing != Pairing::kHalves ? 1 : 2;
     if constexpr (Config::kDecodes) k /= Config::kBlockK / Config::kRhsLineBytes;  // in bytes
 #pragma unroll
@@ -47,7 +60,7 @@ class Producer {
       const int3 at = Config::kRhsKMajor
                           ? int3{k, column, work.group}
                           : int3{column, k, Config::kShiftedK ? work.origin : work.group};
-      rhs_.load(to + box * Config::kRhsBytes / 2, arrived, at);
+      visit(box, at);
     }
   }
 
@@ -93,7 +106,7 @@ __device__ __forceinline__ void load_weight_scales(Shared<Config>& shared,
       if (turn++ % 2) continue;
       StageScales<Config>::load(scales, work, columns, k, [&]() -> StageScales<Config>& {
         shared.pipeline.wait_empty(at);
-        return shared.weight_scales[at.slot];
+        return shared.weights.scales[at.slot];
       });
       shared.pipeline.full[at.slot].arrive_as_warp();
     }

@@ -10,6 +10,11 @@ struct alignas(64) TensorMap {
     asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory");
   }
 
+  __device__ __forceinline__ void prefetch(int3 at) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(this),
+                 "r"(at.x), "r"(at.y), "r"(at.z));
+  }
+
   // Copies the box at `at` (innermost axis first) to `to` in each of the cluster's first
   // kClusterSize blocks, and counts its bytes on their `arrived`.
   template <int kClusterSize = 1>

@@ -3,15 +3,6 @@
 #include "sm90/decoders.cuh"
 #include "sm90/scales.cuh"
 
-// Each goes by group, block of lines, and block of K.
-template <class Scale, class Zero>
-struct WeightScales {
-  Matrix<Scale> scales;
-  Matrix<Zero> zero_points;
-  i64 block_length;
-  OperandScales factors;  // those that hold for the whole of K
-};
-
 // A lane decodes two of a tile's lines, eight apart. Such pairs are numbered through the tile.
 constexpr int kLinePairs = kBlockColumns / 2;
 
@@ -22,6 +13,23 @@ template <class Config>
 __device__ __forceinline__ int weight_row(const WorkTile& work, int line, int columns) {
   return min(first_column<Config>(work, line / kMmaWidth, columns) + line % kMmaWidth, columns - 1);
 }
+
+// Each goes by group, block of lines, and block of K.
+template <class Scale, class Zero>
+struct WeightScales {
+  Matrix<Scale> scales;
+  Matrix<Zero> zero_points;
+  i64 block_length;
+  OperandScales factors;  // those that hold for the whole of K
+
+  // By a warpgroup: brings a tile's first scales into the L2 cache.
+  template <class Config>
+  __device__ __forceinline__ void prefetch(const WorkTile& work, int columns) const {
+    const int row = weight_row<Config>(work, threadIdx.x % 128, columns) >> Config::kScaleRowShift;
+    const Scale* first = scales.at(work.group, row, u32(work.first_k) / u32(block_length));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(first));
+  }
+};
 
 // One stage's, for each pair of lines and each Config::kScaleK of the sum. A word has both lines'
 // values in 16 bits, and a scale that is too wide for that leaves its remainder in a second word.
@@ -93,4 +101,11 @@ struct alignas(16) StageScales {
     }
     if constexpr (Config::kZeroPoints) words[kZeros][pair][index + e] = Decode::zeros_of(zero(0), zero(1));
   }
+};
+
+template <class Config>
+struct SharedWeights {
+  using Scales = StageScales<Config>;
+  Choose<Config::kBlockScales, Scales, NoScales> scales[Config::kStages];
+  Choose<(Config::kLookUps > 0), PairTable<typename Scales::Decode>, NoScales> table;
 };

@@ -6,8 +6,8 @@ constexpr int kTilePacks = 16;
 template <class Epilogue, int kTileRows>
 __global__ void __launch_bounds__(kEpilogueThreads)
     separate_epilogue(const __grid_constant__ Epilogue epilogue, GroupTable table, i64 columns) {
-  wait_for_previous_kernel();
   let_next_kernel_start();
+  wait_for_previous_kernel();
   const u32 across = ceil_div<i64>(columns, kTilePacks * kPack), tile = blockIdx.x / across;
   if (tile >= table.tiles()) return;
   const Span span = table[table.find(tile)];

@@ -27,6 +27,8 @@ SLICE_K = 16  # of one instruction
 MOST_BLOCK_K = 256
 _BLOCK_K = {16: 256, 32: 256, 64: 128, 128: 128, 256: 64}  # by a tile's rows
 _MOST_SCALE_K = 128
+_TABLE_BYTES = 32 * 1024
+LOOK = 0
 _MOST_BATCH_K = 64
 _MOST_DIRECT_ROWS = 64
 _MOST_PROMOTED_ROWS = 128
@@ -140,6 +142,11 @@ class DecodingProduct(HopperProduct):
         return run
 
     @property
+    def _look_ups(self) -> int:
+        """How many of four pairs come from the table."""
+        return LOOK * (self.format.code.is_4_bit and not self.zero_points)
+
+    @property
     def _store(self) -> str:
         if self.epilogue.name or self.epilogue.out.dtype.is_fp8:
             return "FusedStore"
@@ -183,14 +190,16 @@ class DecodingProduct(HopperProduct):
             "kScalesAccumulator": promotes,
             "kWideScales": self.format.has_wide_scales,
             "kZeroPoints": bool(self.zero_points),
-            "kDrains": True,
+            "kLookUps": self._look_ups,
+            "kAhead": 1024,
+            "kBound": 512 if rows <= 64 and not is_shared else 384,
             "kScaleK": self._scale_k,
             "kScaleRun": self._scale_run,
             "kScaleRowShift": min(block_shift(self.rhs.block[0]), 31),
             "kBatchK": min(batch_k, self._scale_k) if promotes else batch_k,
             "kAddsTerms": bool(self.epilogue.view("c") or self.epilogue.view("bias")),
             "kQueueSlots": 2 if self.counter else 4,
-            "kProducerRegisters": 48 if is_shared else 88 if rows <= 128 else 56,
+            "kProducerRegisters": 48 if is_shared else 80 if rows <= 64 else 88 if rows <= 128 else 56,
         }
 
     def _shared_memory(self, by_row: bool, by_column: bool) -> dict[str, int]:
@@ -199,7 +208,7 @@ class DecodingProduct(HopperProduct):
         kinds = bool(self.rhs.scales) + self.format.has_wide_scales + bool(self.zero_points)
         scales = kinds * BLOCK_COLUMNS * 2 * (count if count < 8 else count + 4)
         stage = 2 * rows * self._block_k + BLOCK_COLUMNS * self._rhs_line + scales
-        fixed = 2 * staging + BARRIER_BYTES
+        fixed = 2 * staging + BARRIER_BYTES + _TABLE_BYTES * bool(self._look_ups)
         room = (SHARED_BYTES + 1024) // self.variant.blocks_per_sm - 1024
         stages = min((room - fixed) // stage, 12)
         return {

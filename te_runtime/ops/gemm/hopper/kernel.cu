@@ -17,7 +17,7 @@
 #include "sm90/tma_epilogue.cuh"
 
 template <class Config, template <class, class> class Loop, template <class> class Store>
-__global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm) __cluster_dims__(Config::kClusterSize)
+__global__ void __launch_bounds__(Config::kBound, Config::kBlocksPerSm) __cluster_dims__(Config::kClusterSize)
     hopper_gemm(const __grid_constant__ typename Config::LhsMaps lhs,
                 const __grid_constant__ TensorMap rhs, const __grid_constant__ TensorMap out,
                 const __grid_constant__ typename Config::Epilogue epilogue,
@@ -44,6 +44,15 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm) __cluster_dims
     Barrier::publish();
     rhs.prefetch();
     for (const TensorMap& map : lhs.maps) map.prefetch();
+  }
+  if constexpr (Config::kDecodes) {
+    if (!table.spans && Config::kAhead) {  // so the first tile is known already
+      WorkTile first = Scheduler<Config>{table, extents}.next(0);
+      first.column += rank_in_cluster() * kBlockColumns;
+      if (threadIdx.x == kThreads - 32) Producer<Config>(shared, lhs, rhs, extents.n).prefetch(first);
+      if (Config::kBlockScales && warp / 4 == 1) rhs_scales.template prefetch<Config>(first, extents.n);
+    }
+    if constexpr (Config::kLookUps > 0) shared.weights.table.fill();
   }
   __syncthreads();
   sync_cluster();

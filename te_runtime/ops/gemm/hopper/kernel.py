@@ -271,6 +271,8 @@ class HopperProduct(ProductKernel):
             "kRhsLineBytes": self._rhs_line * self.rhs.data.dtype.size,
             "kQueueSlots": 2,
             "kBlocksPerSm": variant.blocks_per_sm,
+            "kBound": 384,
+            "kAhead": 0,
             "kProducerRegisters": 56 if self._gathered_name and variant.ping_pong else 40,
             "kDecodes": False,
             # Beside an epilogue that reads a matrix, gathered rows would otherwise come too late.

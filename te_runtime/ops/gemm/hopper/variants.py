@@ -6,7 +6,7 @@ from te_runtime.core.layout import ceil_div
 from te_runtime.steps.step import Algorithm
 
 BLOCK_COLUMNS = 128
-TWO = 64
+TWO = 0
 _TILE_OVERHEAD_ROWS = 16  # what starting a tile costs, in rows' worth of time
 _LEAST_ROWS = 96  # a shorter tile waits for its loads
 

@@ -24,8 +24,8 @@ _MOST_STATIC_ROWS = 64  # shorter tiles all cost the same, so clusters take them
 _SPREAD = 1.5  # the tallest of most groups, over the mean
 
 # An H100's rates, rounded: they only choose between right plans.
-_ROW_SECONDS = 5e-11  # for one row of a tile, and one element of K
-_DECODE_SECONDS = 2e-9  # for a tile's columns, and one element of K
+_ROW_SECONDS = 3.8e-11  # for one row of a tile, and one element of K
+_DECODE_SECONDS = 2.4e-9  # for a tile's columns, and one element of K
 _TILE_SECONDS = 1e-6
 _SUM_SECONDS = 2e-6
 _BYTES_PER_SECOND = 2.8e12
@@ -114,7 +114,7 @@ def tiles(problem: Problem, arch: Arch) -> Tiles:
             down = variant.row_tiles((shape[0] * each.splits, rows, n), unit, arch.sm_count)
         units = shape[0] * down * ceil_div(n, BLOCK_COLUMNS * variant.cluster) * each.splits
         waves = ceil_div(units, variant.clusters(arch.sm_count)) * variant.blocks_per_sm
-        per_k = max(round_up(ceil_div(rows, down), unit) * _ROW_SECONDS, _DECODE_SECONDS)
+        per_k = round_up(ceil_div(rows, down), unit) * _ROW_SECONDS + _DECODE_SECONDS
         busy = waves * (_split_k(k, each.splits) * per_k + _TILE_SECONDS)
         reading = weights.nbytes * shape[0] / problem.shape[0] / _BYTES_PER_SECOND
         partials = 8 * each.splits * shape[0] * rows * n / _BYTES_PER_SECOND
