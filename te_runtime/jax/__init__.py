@@ -7,14 +7,28 @@ to run an exported program.
 from importlib import import_module
 from types import ModuleType
 
+try:
+    import jax  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "jax":
+        raise
+    raise ModuleNotFoundError(
+        'te_runtime.jax needs JAX; install the jax extra, as in pip install "te-runtime[jax]"',
+        name="jax",
+    ) from None
+
+from te_runtime.jax import checkpoint_policies, export
 from te_runtime.jax.bootstrap import collective_gemm_bootstrap
 from te_runtime.jax.collective import CollectiveOp, CollectiveOpSet
+from te_runtime.jax.dot_general import dot_general
+from te_runtime.jax.einsum import einsum
 from te_runtime.jax.fused import layernorm_dense, layernorm_mlp
 from te_runtime.jax.grouped import grouped_dense, ragged_dot
 from te_runtime.jax.moe import moe
 from te_runtime.jax.norm import layernorm
 from te_runtime.jax.prequantized import prequantize, wide_arrays
-from te_runtime.jax.products import dense, dot_general
+from te_runtime.jax.products import dense
+from te_runtime.jax.rewrite import quantized
 from te_runtime.jax.route import load_balancing_loss, route
 from te_runtime.jax.state import update_quantizers
 from te_runtime.jax.transfers import recv, send, sendrecv
@@ -26,9 +40,11 @@ __all__ = [
     "CollectiveOpSet",
     "Prequantized",
     "autotune",
+    "checkpoint_policies",
     "collective_gemm_bootstrap",
     "dense",
     "dot_general",
+    "einsum",
     "grouped_dense",
     "layernorm",
     "layernorm_dense",
@@ -36,6 +52,7 @@ __all__ = [
     "load_balancing_loss",
     "moe",
     "prequantize",
+    "quantized",
     "ragged_dot",
     "recv",
     "route",
@@ -44,6 +61,8 @@ __all__ = [
     "update_quantizers",
     "wide_arrays",
 ]
+
+export.register_pytrees()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,7 +12,8 @@ from te_runtime.api.quantizer import Quantizer
 from te_runtime.core import options
 from te_runtime.core.aliases import Array, Axes, DTypeLike
 from te_runtime.jax.axes import constrained
-from te_runtime.jax.context import Like, is_highest
+from te_runtime.jax.context import Like
+from te_runtime.jax.precision import is_highest
 from te_runtime.layers import linear
 from te_runtime.layers.block import Block, Saved
 from te_runtime.layers.linear import Weights
@@ -34,8 +35,13 @@ class Jax:
 
     @staticmethod
     def now(precision: Any = None, **hidden: Any) -> "Jax":
-        mapped = sharding.ordered(private.get_axis_env().explicit_mesh_axis_names)
-        return Jax(options.current_options(), is_highest(precision), mapped, **hidden)
+        return Jax(options.current_options(), is_highest(precision), (), **hidden).here()
+
+    def here(self) -> "Jax":
+        """The same settings, under the vmaps that are open now."""
+        return replace(
+            self, mapped=sharding.ordered(private.get_axis_env().explicit_mesh_axis_names)
+        )
 
     @contextmanager
     def restored(self) -> Iterator[None]:

@@ -11,30 +11,10 @@ from te_runtime.api.scaled_tensor import ScaledTensor
 from te_runtime.core.aliases import Array, ArrayLike, Axes, DTypeLike
 from te_runtime.core.dtypes import WIDE, find_dtype
 from te_runtime.jax.axes import constrained
+from te_runtime.jax.precision import at_precision
 from te_runtime.layers.linear import Weights
 from te_runtime.layers.prequantized import Prequantized, require_shape, with_data
-from te_runtime.xla import primitive, sharding
-
-
-def is_highest(precision: Any) -> bool:
-    if precision is None:
-        return primitive.wants_highest_precision()
-    return jax.lax.Precision.HIGHEST in _levels(precision)
-
-
-def _levels(precision: Any) -> set[Any]:
-    levels = precision if isinstance(precision, tuple | list) else (precision,)
-    try:
-        return set(map(jax.lax.Precision, levels))
-    except ValueError:
-        raise ValueError(f"precision is {precision!r}; pass a jax.lax.Precision") from None
-
-
-def _at_precision(quantizers: QuantizerSet, precision: Any) -> QuantizerSet:
-    """A caller who names Precision.DEFAULT asks for fast accumulation, unless the set says."""
-    if precision is None or quantizers.fast_accum is not None:
-        return quantizers
-    return quantizers._replace(fast_accum=_levels(precision) == {jax.lax.Precision.DEFAULT} or None)
+from te_runtime.xla import sharding
 
 
 @jax.tree_util.register_static
@@ -81,6 +61,10 @@ def working_set(quantizers: QuantizerSet | None) -> QuantizerSet:
     return map_members(without_history, require_set(quantizers))
 
 
+def has_state(quantizer_set: QuantizerSet | None) -> bool:
+    return bool(jax.tree.leaves(working_set(quantizer_set)))
+
+
 def as_operand(value: ArrayLike) -> Array:
     if isinstance(value, ScaledTensor):
         return jax.tree.map(jax.numpy.asarray, value)
@@ -114,7 +98,7 @@ def weights_of(
     kernel_axes: Axes = None,
     precision: Any = None,
 ) -> Weights:
-    quantizers, copies = _at_precision(working_set(quantizers), precision), None
+    quantizers, copies = at_precision(working_set(quantizers), precision), None
     if isinstance(kernel, Prequantized):
         kernel, copies = kernel.wide, as_operand(kernel._copies_for(quantizers.kernel))
     kernel = constrained(as_operand(kernel), kernel_axes, "kernel_axes")

@@ -8,8 +8,9 @@ from flax import linen
 
 from te_runtime.api.quantizer import QuantizerSet
 from te_runtime.core.aliases import Array
-from te_runtime.jax.products import dot_general
-from te_runtime.jax.serialization import has_state, own_copy, with_state
+from te_runtime.jax.context import has_state
+from te_runtime.jax.dot_general import dot_general
+from te_runtime.jax.serialization import own_copy, with_state
 
 __all__ = ["COLLECTION", "DotGeneral", "dot_general_cls"]
 

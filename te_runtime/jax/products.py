@@ -1,15 +1,13 @@
-"""`dense` and `dot_general`."""
+"""`dense`, and the product of any axes that it shares with `dot_general`."""
 
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from te_runtime.api.product import axis_pair
 from te_runtime.api.quantizer import QuantizerSet
-from te_runtime.api.scaled_tensor import ScaledTensor
 from te_runtime.core.aliases import Array, ArrayLike, Axes, DTypeLike
 from te_runtime.core.dtypes import WIDE, as_dtype
 from te_runtime.jax.adapter import Jax, apply_block
@@ -57,10 +55,10 @@ def dense(
     op = forward_of(collective_op_set, "collective_op_set", *EITHER)
     x = constrained(as_input(x), input_axes, "input_axes")
     weights = weights_of(kernel, bias, quantizer_set, kernel_axes, precision)
-    dims = _checked(x, weights.kernel, contracting_dims, ((), ()))[0]
+    dims = checked_dims(x, weights.kernel, contracting_dims, ((), ()))[0]
     place = Placement.of(x, x.ndim - len(dims[0]), transpose_batch_sequence, collective_op_set)
     dtype = result_dtype(x, preferred_element_type)
-    layer = partial(_product, Jax.now(precision), dtype, dims, place=place, op=op)
+    layer = partial(product, Jax.now(precision), dtype, dims, place=place, op=op)
     if place and not place.inside:
         y = place.mapped(layer, (x, weights), *_shardings(place, op, dims, x, weights))
     else:
@@ -91,47 +89,9 @@ def _shardings(
     return operands, place.tokens(ndim)
 
 
-def dot_general(
-    lhs: ArrayLike,
-    rhs: ArrayLike,
-    dimension_numbers: Any,
-    precision: Any = None,
-    preferred_element_type: DTypeLike = None,
-    *,
-    out_sharding: Any = None,
-    quantizer_set: QuantizerSet | None = None,
-) -> Array:
-    """`jax.lax.dot_general` for bf16, f16 and f32. lhs is the layer's input and rhs its kernel."""
-    lhs, weights = jnp.asarray(lhs), weights_of(rhs, None, quantizer_set, precision=precision)
-    rhs = weights.kernel
-    if quantizer_set is None and not isinstance(rhs, ScaledTensor):
-        lhs = lhs.astype(jnp.result_type(lhs, rhs))
-    contracting, batch = _checked(lhs, rhs, *dimension_numbers)
-    dtype = result_dtype(lhs, preferred_element_type)
-    if batch[0] and (weights.is_frozen or weights.prequantized):
-        raise ValueError(
-            "a kernel that is already quantized takes no batch dimensions; use jax.vmap"
-        )
-
-    def remaining(side: int) -> tuple[int, ...]:
-        return tuple(a - sum(b < a for b in batch[side]) for a in contracting[side])
-
-    def one(lhs: Array, rhs: Array) -> Array:
-        dims = remaining(0), remaining(1)
-        return _product(Jax.now(precision), dtype, dims, lhs, weights._replace(kernel=rhs))
-
-    function = one
-    for _ in batch[0]:
-        function = jax.vmap(function)
-    if batch[0]:
-        lhs, rhs = (
-            jnp.moveaxis(x, a, range(len(a))) for x, a in zip((lhs, rhs), batch, strict=True)
-        )
-    out = function(lhs, rhs)
-    return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)
-
-
-def _checked(x: Array, kernel: Array, contracting: Any, batch: Any) -> tuple[AxisPair, AxisPair]:
+def checked_dims(
+    x: Array, kernel: Array, contracting: Any, batch: Any
+) -> tuple[AxisPair, AxisPair]:
     ranks = x.ndim, kernel.ndim
     contracting = normalized(axis_pair(contracting, "contracting_dims"), ranks, "contracting_dims")
     batch = normalized(axis_pair(batch, "batch_dims"), ranks, "batch_dims")
@@ -139,7 +99,7 @@ def _checked(x: Array, kernel: Array, contracting: Any, batch: Any) -> tuple[Axi
     return contracting, batch
 
 
-def _product(
+def product(
     fw: Jax,
     dtype: DTypeLike,
     dims: AxisPair,
@@ -165,8 +125,8 @@ def _product(
             x, kernel, k, count = x[..., None], kernel[None], (0,), 1
         if kernel.ndim == count:
             kernel, bias = kernel[..., None], None if bias is None else bias[None]
-    product = Dense(kernel_ndim=kernel.ndim, k_axes=count, kernel_k_last=k != tuple(range(count)))
-    block = Block((place.parallel(product, op) if place else product,), dtype)
+    plain = Dense(kernel_ndim=kernel.ndim, k_axes=count, kernel_k_last=k != tuple(range(count)))
+    block = Block((place.parallel(plain, op) if place else plain,), dtype)
     inputs = Inputs(x if x.ndim > count else x[None])
     y = apply_block(fw, block, inputs, (weights._replace(kernel=kernel, bias=bias),), {})
     if place:

@@ -9,12 +9,7 @@ from flax import serialization
 
 from te_runtime.api.quantizer import Quantizer, QuantizerSet
 from te_runtime.core.aliases import Array, PyTree
-from te_runtime.jax.context import working_set
 from te_runtime.xla.sharding import folded
-
-
-def has_state(quantizer_set: QuantizerSet | None) -> bool:
-    return bool(jax.tree.leaves(working_set(quantizer_set)))
 
 
 def own_copy(quantizer_set: QuantizerSet | None, draw_key: Callable[[], Array]) -> PyTree:

@@ -44,6 +44,7 @@ class Request:
     arch: str | None
     algorithm: Pinned
     tuning_generation: object  # changes with each tuning, so that JAX compiles an eager call again
+    is_batch_entry: bool = False  # a vmap loops over both of its operands
 
     def __repr__(self) -> str:
         return f"{self.op.kind}({', '.join(self.names)}) via {self.route}"
@@ -158,6 +159,9 @@ def _batch(
     one = {name: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for name, x in mapped.items()}
     rule = request.op.with_batch_axis(layouts_of(arrays | one), set(mapped))
     if rule is None:
+        request = replace(
+            request, is_batch_entry=request.is_batch_entry or {"lhs", "rhs"} <= {*one}
+        )
         # A loop cannot run over an axis that is sharded explicitly.
         mapped = {name: _with_first_axis(x, None) for name, x in mapped.items()}
         results = jax.lax.map(lambda part: _bind(request, [*(arrays | part).values()]), mapped)

@@ -77,7 +77,7 @@ def test_a_checkpoints_projections_by_name():
 def test_assigning_a_recipe_is_refused(kind):
     layer = getattr(terj.nnx, kind)(*[4] * (2 + (kind == "Experts")), rngs=nnx.Rngs(0))
     for name in ("quantizer_set", "quantizers" if "Linear" in kind else "quantizers_2"):
-        with pytest.raises(AttributeError, match="fixed when it is built"):
+        with pytest.raises(AttributeError, match="cannot be assigned"):
             setattr(layer, name, NVFP4)
 
 

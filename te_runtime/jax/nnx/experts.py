@@ -6,15 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from te_runtime.api.quantize import quantize
 from te_runtime.api.quantizer import QuantizerSet
-from te_runtime.api.scaled_tensor import ScaledTensor
 from te_runtime.core.aliases import Array, ArrayLike, DTypeLike
 from te_runtime.jax.context import map_members
 from te_runtime.jax.grouped import grouped_mlp
+from te_runtime.jax.nnx.freeze import freeze
 from te_runtime.jax.nnx.layers import kernel_of, parameter, sharding_options, value_of
-from te_runtime.jax.nnx.state import Frozen, Quantized, loaded, stored
-from te_runtime.jax.prequantized import wide_arrays
+from te_runtime.jax.nnx.state import KernelAxes, Quantized, loaded, stored
 from te_runtime.layers.activation import first_columns, kept
 
 LECUN_BY_EXPERT = nnx.initializers.lecun_normal(batch_axis=(0,))
@@ -44,7 +42,7 @@ class TwoKernels(Quantized):
         self.kernel_1 = drawn(kernel_init, features, up)
         self.kernel_2 = drawn(kernel_init, hidden_features, features)
         self.bias_1, self.bias_2 = drawn(bias_init, up), drawn(bias_init, features)
-        quantizers = _for_groups(quantizer_set, experts)
+        quantizers = for_groups(quantizer_set, experts)
         self.quantizers_1, self.quantizers_2 = (stored(quantizers, rngs, n) for n in (0, 1))
 
     def _pairs(self) -> tuple[Any, Any, Any]:
@@ -58,16 +56,15 @@ class TwoKernels(Quantized):
     def _cast(self, x: Array, dtype: DTypeLike) -> Array:
         return jnp.asarray(x, dtype or jnp.result_type(x, self.param_dtype))
 
+    def _kernel_axes(self) -> dict[str, KernelAxes]:
+        return dict.fromkeys(("_1", "_2"), KernelAxes((1,), (2,), (0,), grouped=True))
+
+    def _fitted(self, quantizer_set: QuantizerSet | None) -> Any:
+        return for_groups(quantizer_set, self.kernel_2.get_value().shape[-3])
+
     def freeze(self) -> None:
-        """Quantize the kernels once for inference, with this layer's own scales."""
-        for name, state in (("kernel_1", self.quantizers_1), ("kernel_2", self.quantizers_2)):
-            kernel, quantizers = wide_arrays(kernel_of(getattr(self, name))), loaded(state)
-            if not (quantizers and quantizers.kernel):
-                raise ValueError(
-                    "this layer has no quantizer for its kernels; give it a quantizer_set"
-                )
-            if not isinstance(kernel, ScaledTensor):
-                setattr(self, name, Frozen(quantize(kernel, quantizers.kernel, usage="rhs")))
+        """`terj.nnx.freeze` of this layer."""
+        freeze(self)
 
 
 class Experts(TwoKernels):
@@ -118,7 +115,7 @@ class Experts(TwoKernels):
         )
 
 
-def _for_groups(quantizers: Any, groups: int | None) -> Any:
+def for_groups(quantizers: Any, groups: int | None) -> Any:
     """A set that was made with no `n_groups` starts each group from its one state."""
     if not isinstance(quantizers, QuantizerSet):
         return quantizers

@@ -14,7 +14,7 @@ from te_runtime.api.quantizer import QuantizerSet
 from te_runtime.api.scaled_tensor import ScaledTensor
 from te_runtime.core.aliases import Array, DTypeLike
 from te_runtime.jax.fused import layernorm_dense, layernorm_mlp
-from te_runtime.jax.nnx.state import Quantized, loaded, stored
+from te_runtime.jax.nnx.state import MATRIX, KernelAxes, Quantized, loaded, stored
 from te_runtime.jax.prequantized import wide_arrays
 from te_runtime.jax.products import dense
 from te_runtime.layers.activation import first_columns, kept
@@ -47,6 +47,18 @@ def sharding_options(function: Callable[..., Array], given: dict[str, Any]) -> t
     return tuple((name, tuple(x) if isinstance(x, list) else x) for name, x in given.items())
 
 
+def promoted(layer: Any, inputs: Array) -> tuple[Array, Any, Array]:
+    """The input, the kernel and the bias of a layer that has Flax's `promote_dtype`."""
+    kernel, bias = kernel_of(layer.kernel), value_of(layer.bias)
+    frozen, plain = isinstance(kernel, ScaledTensor), wide_arrays(kernel)
+    if frozen:  # it takes part in choosing the dtype if it did before `freeze`
+        plain = jnp.zeros((), layer.frozen_dtype) if hasattr(layer, "frozen_dtype") else None
+    x, *cast = layer.promote_dtype((inputs, plain, bias), dtype=layer.dtype)
+    if layer.promote_dtype is _PROMOTE_DTYPE:  # the product casts, and gradients are not rounded
+        return x, kernel, bias
+    return x, kernel if frozen else cast[0], cast[1]
+
+
 class Linear(Quantized, nnx.Linear):
     """`nnx.Linear`, with its arguments and parameters, quantized by `quantizer_set`.
 
@@ -69,15 +81,8 @@ class Linear(Quantized, nnx.Linear):
         self.quantizers = stored(quantizer_set, options["rngs"])
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        kernel, bias = kernel_of(self.kernel), value_of(self.bias)
-        plain = None if isinstance(kernel, ScaledTensor) else wide_arrays(kernel)
-        x, *cast = self.promote_dtype((inputs, plain, bias), dtype=self.dtype)
-        if self.promote_dtype is not _PROMOTE_DTYPE:  # else the product casts, and gradients do not
-            kernel, bias = kernel if plain is None else cast[0], cast[1]
         y = dense(
-            x,
-            kernel,
-            bias,
+            *promoted(self, inputs),
             quantizer_set=loaded(self.quantizers),
             precision=self.precision,
             preferred_element_type=self.preferred_element_type,
@@ -192,6 +197,10 @@ class LayerNormMLP(_Normed):
         self.bias_1 = parameter(use_bias and bias_init, rngs, hidden, param_dtype)
         self.bias_2 = parameter(use_bias and bias_init, rngs, (features,), param_dtype)
         self.quantizers_1, self.quantizers_2 = (stored(quantizer_set, rngs, n) for n in (0, 1))
+
+    def _kernel_axes(self) -> dict[str, KernelAxes]:
+        extra = self.kernel_1.get_value().ndim - self.kernel_2.get_value().ndim
+        return {"_1": KernelAxes((0,), tuple(range(1, 2 + extra))), "_2": MATRIX}
 
     def __call__(self, inputs: Array) -> Array:
         return layernorm_mlp(

@@ -12,8 +12,9 @@ from te_runtime.core.aliases import Array, DTypeLike
 from te_runtime.jax.axes import constrained
 from te_runtime.jax.fused import mlp
 from te_runtime.jax.moe import moe
-from te_runtime.jax.nnx.experts import LECUN_BY_EXPERT, TwoKernels
+from te_runtime.jax.nnx.experts import LECUN_BY_EXPERT, TwoKernels, for_groups
 from te_runtime.jax.nnx.layers import sharding_options, value_of
+from te_runtime.jax.nnx.state import MATRIX, KernelAxes
 from te_runtime.jax.route import route
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -25,6 +26,12 @@ class SelectionBias(nnx.Variable):
 
 class SharedExpert(TwoKernels):
     """The MLP that answers every token."""
+
+    def _kernel_axes(self) -> dict[str, KernelAxes]:
+        return dict.fromkeys(("_1", "_2"), MATRIX)
+
+    def _fitted(self, quantizer_set: QuantizerSet | None) -> Any:
+        return for_groups(quantizer_set, None)
 
     def __call__(self, x: Array) -> Array:
         kernels, biases, quantizer_sets = self._pairs()
@@ -131,9 +138,3 @@ class MoE(TwoKernels):
         names = "score", "normalize", "groups", "top_groups", "scale"
         options = {name: getattr(self, name) for name in names}
         return route(logits, self.top_k, selection_bias=value_of(self.selection_bias), **options)
-
-    def freeze(self) -> None:
-        """Quantize the experts' kernels, and the shared one's, once for inference."""
-        super().freeze()
-        if self.shared is not None:
-            self.shared.freeze()
