@@ -132,13 +132,14 @@ def finetune(model: Llama, batches: np.ndarray, held_out: np.ndarray, rate: floa
 
 
 def split(tokens: np.ndarray, options: argparse.Namespace) -> tuple[np.ndarray, np.ndarray]:
-    """The training batches, and every fourth window of the text, which is held out."""
+    """The training batches, which repeat no text, and every fourth window, which is held out."""
     size = options.context + 1
-    if len(tokens) < 2 * size:
-        raise SystemExit(f"the text has {len(tokens)} tokens, and needs at least {2 * size}")
+    if len(tokens) < (needed := 2 * options.batch * size):
+        raise SystemExit(f"the text has {len(tokens)} tokens, and needs at least {needed}")
     windows = tokens[: len(tokens) // size * size].reshape(-1, size)
     training = np.random.default_rng(0).permutation(np.delete(windows, np.s_[::4], axis=0))
-    return np.resize(training, (options.steps, options.batch, size)), windows[::4][:16]
+    steps = min(options.steps, len(training) // options.batch)
+    return training[: steps * options.batch].reshape(steps, -1, size), windows[::4][:16]
 
 
 def main() -> None:
@@ -146,7 +147,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("sample.txt"))
     parser.add_argument("--mode", default="current", choices=[it.value for it in ter.ScalingMode])
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=20, help="at most; the text is read once")
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--context", type=int, default=64)
     parser.add_argument("--learning-rate", type=float, default=5e-5)
@@ -163,7 +164,7 @@ def main() -> None:
     print(f"Converted {len(paths)} layers.", flush=True)
     fp8 = finetune(model, *data, options.learning_rate)
 
-    steps = (f"step {index + 1}" for index in range(options.steps))
+    steps = (f"step {index + 1}" for index in range(len(data[0])))
     print(f"{'loss':16}{'bf16':>8}{options.mode:>10}")
     for row, a, b in zip(("held out, before", *steps, "held out, after"), bf16, fp8, strict=True):
         print(f"{row:16}{a:8.4f}{b:10.4f}{b / a - 1:+9.2%}")

@@ -13,6 +13,7 @@ SECTIONS = {
     "kernels": ("kernels", "bandwidth"),
     "mlp": ("layers", "mlp"),
     "layers": ("layers", "dense"),
+    "convert-flax": ("flax_models", "converted"),
     "host": ("overhead", "host"),
     "chain": ("overhead", "chain"),
     "grouped": ("grouped", "suite"),

@@ -109,7 +109,7 @@ def _states(path: Path, layer: Any, quantizer_set: QuantizerSet | None) -> dict[
     """The layer's new attributes. Stochastic rounding's seeds follow from its path."""
     if not isinstance(layer, Quantized):
         layer = nnx.clone(layer, variables=False)
-        layer.__class__ = converted_class(layer.__class__)
+        _become(layer, converted_class(layer.__class__))
     quantizers, stack = layer._fitted(quantizer_set), layer._stack()
     names = [f"quantizers{suffix}" for suffix in layer._kernel_axes()]
     if not has_state(quantizers):
@@ -134,11 +134,16 @@ def _install(layer: Any, attributes: dict[str, Any], *, off: bool) -> None:
         and not isinstance(layer.kernel.get_value(), ScaledTensor)
     ):
         del layer.quantizers
-        layer.__class__ = layer.original
+        _become(layer, layer.original)
         return
     if not isinstance(layer, Quantized):
-        layer.__class__ = converted_class(layer.__class__)
+        _become(layer, converted_class(layer.__class__))
     for name, value in attributes.items():
         if hasattr(layer, name):
             delattr(layer, name)
         setattr(layer, name, value)
+
+
+def _become(layer: Any, cls: type) -> None:
+    """Flax's own `__setattr__` would record the class as one more attribute."""
+    object.__setattr__(layer, "__class__", cls)
