@@ -111,7 +111,9 @@ def test_the_api_reference_holds_every_public_name(tmp_path):
         timeout=300,
     )
     assert result.returncode == 0, result.stderr
-    for module in ("te_runtime", "te_runtime.jax", "te_runtime.jax.nnx", "te_runtime.jax.linen"):
+    parts = "", ".jax", ".jax.nnx", ".jax.linen", ".jax.checkpoint_policies"
+    for module in (f"te_runtime{part}" for part in parts):
         html = (tmp_path / f"{module.replace('.', '/')}.html").read_text(encoding="utf-8")
         documented = set(re.findall(r'<section id="(\w+)">', html))
-        assert documented == set(importlib.import_module(module).__all__), module
+        names = set(importlib.import_module(module).__all__) - {"checkpoint_policies"}
+        assert documented == names, module

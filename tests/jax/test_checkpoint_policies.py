@@ -60,3 +60,12 @@ def test_a_block_keeps_its_results_and_amaxes(device):
     assert (count(mlp, POLICIES[1], arrays), count(mlp, None, arrays)) == (6, 8)
     saved, plain = (jitted(checkpointed(mlp, name), arrays, dy) for name in (POLICIES[1], None))
     assert_near(saved, plain, 1e-6)
+
+
+@pytest.mark.slow
+def test_a_mixture_is_saved():
+    def layer(x, kernel_1, kernel_2):
+        return terj.moe(x, *terj.route(x[:, :3], 2), kernel_1, kernel_2)
+
+    arrays = draw((16, 32), (3, 32, 32), (3, 16, 32))
+    assert (count(layer, POLICIES[1], arrays), count(layer, None, arrays)) == (6, 8)
