@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from te_runtime.ops.gemm.op import Product
+from te_runtime.xla.primitive import Request
 
 __all__ = ["dots_saveable", "dots_with_no_batch_dims_saveable", "with_products"]
 
@@ -18,9 +19,8 @@ _OPAQUE = ("custom_vjp_call", "custom_jvp_call", "te_runtime_bilinear")
 def _batched(params: Mapping[str, Any]) -> Iterator[bool]:
     """For each of our products in an operation, whether it has a batch dimension."""
     request = params.get("request")
-    op = getattr(request or getattr(params.get("target"), "spec", None), "op", None)
-    if isinstance(op, Product):
-        yield getattr(request, "is_batch_entry", False) or any(getattr(op, "batch_dims", ()))
+    if isinstance(request, Request) and isinstance(request.op, Product):
+        yield request.is_batch_entry or any(getattr(request.op, "batch_dims", ()))
     for jaxpr in jaxprs_in_params(params):
         for equation in jaxpr.eqns:
             yield from _batched(equation.params)
@@ -31,7 +31,7 @@ class _WithProducts:
     policy: Callable[..., Any]
 
     def __call__(self, primitive: Any, *operands: Any, **params: Any) -> Any:
-        may_hold = primitive.name in _OPAQUE or primitive.name.startswith("te_runtime")
+        may_hold = primitive.name in ("te_runtime", *_OPAQUE)
         if not (may_hold and (batched := list(_batched(params)))):
             return self.policy(primitive, *operands, **params)
         batch = (0,) * all(batched)

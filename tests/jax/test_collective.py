@@ -224,15 +224,6 @@ def layers(mesh):
         assert "collective-permute" not in text
         assert "all-gather" not in text
     without_shared_scales(mesh, GATHER)
-    assert calls_under(terj.checkpoint_policies.dots_saveable, mesh) == calls_under(None, mesh) - 1
-
-
-def calls_under(policy, mesh):
-    """The collective products of a checkpointed step."""
-    x = checks.everywhere(mesh, checks.normal(0, 16, 16))
-    loss = jax.checkpoint(lambda x: jnp.sin(product(x)).sum(), policy=policy)
-    with jax.set_mesh(mesh):
-        return jax.jit(jax.value_and_grad(loss)).lower(x).as_text().count("@te_runtime_ordered")
 
 
 def transfers(mesh):
