@@ -7,7 +7,7 @@ from importlib.util import resolve_name
 from tests.fresh_process import ROOT
 
 LAYERS = ["core", "tracing", "ranks", "steps", "executors", "arrays", "plans", "ops", "xla", "api"]
-LAYERS += ["checkpoints", "layers", "jax", "benchmark", "cli"]
+LAYERS += ["checkpoints", "layers", "jax", "torch", "benchmark", "cli"]
 PACKAGE = ROOT / "te_runtime"
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from te_runtime.arrays.libraries import ForeignArrayError, adopt, is_jax, signature_of
+from te_runtime.arrays.libraries import ForeignArrayError, Traced, adopt, is_jax, signature_of
 from te_runtime.core.aliases import Array, Stream
 from te_runtime.core.arch import DEFAULT_ARCH, Arch
 from te_runtime.core.cache import BoundedCache
@@ -34,6 +34,8 @@ def apply(op: Op, arrays: Arrays, stream: Stream = None) -> dict[str, Array]:
         return (_bindings.get((op, key, arch)) or _binding(op, key, arch)).run(
             arrays, addresses, stream
         )
+    if isinstance(first := next(iter(arrays.values())), Traced):
+        return first.record(op, arrays)
     if not uses_jax(arrays, stream):
         return run_imported(arrays, stream, lambda key: _binding(op, key, arch))
     from te_runtime.xla import ordered, primitive

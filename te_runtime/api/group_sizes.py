@@ -8,7 +8,7 @@ import numpy as np
 
 from te_runtime.api import shape
 from te_runtime.api.shape import Shape
-from te_runtime.arrays.libraries import CPU, is_jax, signature_of
+from te_runtime.arrays.libraries import CPU, Traced, is_jax, signature_of
 from te_runtime.arrays.transfer import place_beside, to_host
 from te_runtime.core.aliases import Array, ArrayLike
 from te_runtime.core.dtypes import HostArray, dtype_name
@@ -36,7 +36,7 @@ def as_array(sizes: ArrayLike) -> ArrayLike:
 
 
 def is_on_host(value: ArrayLike, name: str) -> bool:
-    if isinstance(value, Shape) or is_jax(value):
+    if isinstance(value, Shape | Traced) or is_jax(value):
         return False
     return not hasattr(value, "__dlpack__") or signature_of(value, name)[1] == CPU
 

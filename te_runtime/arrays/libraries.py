@@ -260,6 +260,18 @@ def _is_subclass(kind: type, module: str, name: str) -> bool:
     return base is not None and issubclass(kind, base)
 
 
+class Traced:
+    """An array of a framework's tracer, which records the operations on it."""
+
+    @property
+    def signature(self) -> Signature:
+        raise NotImplementedError
+
+    def record(self, op: Any, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """The results of an operation, whose arrays are all of this kind."""
+        raise NotImplementedError
+
+
 class ForeignArrayError(Exception):
     """The value is not an array of a library in this module."""
 
@@ -306,6 +318,8 @@ def adopt(value: Array, name: str) -> Array:
 
 
 def signature_of(value: Array, name: str) -> Signature:
+    if isinstance(value, Traced):
+        return value.signature
     array = adopt(value, name)
     return PROBES[type(array)](array)[1]
 

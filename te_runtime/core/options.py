@@ -1,6 +1,7 @@
 """Settings that apply to every call inside a `with` block."""
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -23,6 +24,16 @@ class Options(NamedTuple):
 _DEFAULTS = Options()
 _current = ContextVar("te_runtime_options", default=_DEFAULTS)
 current_options = _current.get
+
+
+class _OfThread(threading.local):
+    """The innermost `options` block again, since torch.compile cannot guard a ContextVar."""
+
+    def __init__(self) -> None:
+        self.fields: tuple[Any, ...] = tuple(_DEFAULTS)
+
+
+of_thread = _OfThread()
 
 
 @cache
@@ -78,6 +89,8 @@ def options(
     updated = _current.get()._replace(**{k: v for k, v in given.items() if v is not None})
     with ExitStack() as stack:
         stack.callback(_current.reset, _current.set(updated))
+        stack.callback(setattr, of_thread, "fields", of_thread.fields)
+        of_thread.fields = tuple(updated)
         if "jax" in sys.modules:
             stack.enter_context(jit_context()(updated))
         else:

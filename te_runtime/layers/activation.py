@@ -28,6 +28,8 @@ def activation_for(activation_type: Any, rows: Extents, columns: Extents) -> Exp
 
     If they are two, and the result pairs none on an axis, the kernel's must be merged too.
     """
+    if isinstance(activation_type, Expression):  # an earlier result
+        return activation_type
     if not callable(activation_type):
         return _named(kept(activation_type), on_axis=len(columns) == 2)
     function = activation_of(activation_type, (*rows, math.prod(columns)))

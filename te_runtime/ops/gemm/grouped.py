@@ -65,8 +65,9 @@ class GroupedGemm(Product, kind="grouped_gemm"):
         if self.ragged not in _AXES:
             raise ValueError(f'ragged is {self.ragged!r}; choose "m", "k" or "n"')
         (lhs_axes, rhs_axes, *_), (lhs, rhs) = self._axes(arrays), self.shapes(arrays)
-        pairs = {*zip(lhs_axes + rhs_axes, lhs + rhs, strict=False), ("2", 2)}
-        if (len(lhs), len(rhs)) != (len(lhs_axes), len(rhs_axes)) or len(dict(pairs)) < len(pairs):
+        pairs = [*zip(lhs_axes + rhs_axes, lhs + rhs, strict=False), ("2", 2)]
+        clash = any(dict(pairs)[axis] != extent for axis, extent in pairs)  # symbols have no hash
+        if (len(lhs), len(rhs)) != (len(lhs_axes), len(rhs_axes)) or clash:
             raise ValueError(
                 f"lhs has shape {lhs} and rhs {rhs}, but ragged={self.ragged!r} with "
                 f"transpose_rhs={self.transpose_rhs} multiplies "

@@ -129,7 +129,7 @@ class Quantize(Op, kind="quantize"):
             rowwise = Storage.of(self.mode, column_axes=ndim - split)
             colwise = Storage.of(self.mode, column_axes=split, rotation=-split % ndim)
         else:
-            rowwise = Storage.of(self.mode, grouped=True, rows=rows)
+            rowwise = Storage.of(self.mode, grouped=True)._replace(rows=rows)  # may be symbolic
             colwise = rowwise._replace(transposed=True)
         both = {"rowwise": rowwise, "colwise": colwise._replace(hadamard=self.hadamard)}
         if self.packs and self.q_dtype and self.q_dtype.is_4_bit:

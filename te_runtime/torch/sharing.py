@@ -1,0 +1,37 @@
+"""One cast for the layers that read the same input in turn, such as an MLP's gate and up.
+
+It is for eager training, where autograd already relies on a tensor's version. A compiled graph
+finds the common cast by itself.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from te_runtime.core.options import current_options
+
+_last = threading.local()
+
+
+class _Cast:
+    def __init__(self, x: torch.Tensor, key: Any, result: Any) -> None:
+        self.key, self.readers = key, set[int]()
+        self.result = held = [result]
+        self.x = weakref.ref(x, lambda _: held.clear())
+
+
+def shared(x: torch.Tensor, reader: int, settings: Any, cast: Callable[[], Any]) -> Any:
+    """`cast()`, or what it gave the layer before. A reader that comes again starts a new step."""
+    if x.is_inference() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return cast()  # each graph must make its own
+    stream = x.is_cuda and torch._C._cuda_getCurrentRawStream(x.get_device())
+    key = x._version, x.data_ptr(), stream, settings, current_options()
+    last = getattr(_last, "cast", None)
+    if not (last and last.x() is x and last.key == key) or reader in last.readers:
+        last = _last.cast = None  # its memory may serve the new one
+        last = _last.cast = _Cast(x, key, cast())
+    last.readers.add(reader)
+    return last.result[0]
