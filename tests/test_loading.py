@@ -116,3 +116,16 @@ def test_importing_the_jax_package_registers_every_operation_of_an_exported_prog
     code = "import te_runtime.jax; from te_runtime.plans.spec import Op; print(*Op.kinds)"
     sources = "".join(path.read_text() for path in Path(ter.__file__).parent.rglob("*.py"))
     assert set(run_python(code).stdout.split()) == set(re.findall(r'kind="(\w+)"\s*\):', sources))
+
+
+def test_the_pytorch_adapter_names_its_extra():
+    run_python(
+        """
+        import sys
+        import pytest
+
+        sys.modules["torch"] = None
+        with pytest.raises(ModuleNotFoundError, match=r"te-runtime\\[torch\\]"):
+            import te_runtime.torch
+        """
+    )

@@ -12,6 +12,7 @@ SECTIONS = {
     "quantize": ("dense", "quantize"),
     "kernels": ("kernels", "bandwidth"),
     "mlp": ("layers", "mlp"),
+    "torch-mlp": ("torch_layers", "swiglu"),
     "layers": ("layers", "dense"),
     "host": ("overhead", "host"),
     "chain": ("overhead", "chain"),

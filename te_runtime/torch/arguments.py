@@ -1,15 +1,13 @@
 """A layer's weight, bias and quantizers as an operator takes them: a list of tensors, and a text
 that says what they are."""
 
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from te_runtime.api.quantizer import QuantizerSet, require_set
 from te_runtime.api.scaled_tensor import ScaledTensor
-from te_runtime.core.aliases import Array
 from te_runtime.layers.linear import Weights
 from te_runtime.torch import frozen, recipes
 from te_runtime.torch.frozen import Frozen

@@ -89,6 +89,3 @@ def state_of(name: str, q: Quantizer, tensors: Mapping[str, torch.Tensor]) -> di
         history = tensors[f"{name}_amax_history"]
         state["amax_history"] = history.view(torch.int32).any(-1, keepdim=True).float()
     return state
-
-
-torch.compiler.assume_constant_result(QuantizerSet.create)  # so that compiled code may call it

@@ -67,7 +67,8 @@ class Traced(libraries.Traced):
 
     def __init__(self, bits: torch.Tensor, dtype: torch.dtype, is_weight: bool = False) -> None:
         self.bits, self.dtype, self.is_weight = bits, dtype, is_weight
-        self.shape, self.ndim = tuple(bits.shape), bits.ndim
+        self.shape = tuple(map(int, bits.shape) if is_weight else bits.shape)  # never symbolic
+        self.ndim = bits.ndim
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Traced":

@@ -81,7 +81,7 @@ def test_one_graph_serves_any_number_of_tokens(build, recipe):
     layer, (x, *parameters) = built(build, recipe, "cpu")
     counter = CompileCounterWithBackend("aot_eager")
     function = compiled(layer, backend=counter)
-    for tokens in (43, 50, 300):
+    for tokens in (143, 150, 300):
         x = normal(*x.shape[:-2], tokens, x.shape[-1])
         torch._dynamo.mark_dynamic(x, x.ndim - 2)
         assert_same(seeded(function, x, *parameters), seeded(layer, x, *parameters))
@@ -137,10 +137,11 @@ def test_another_recipe_compiles_again():
         assert_same(function(x, w, quantizer_set=quantizers), expected)
 
 
-def test_recipes_may_be_made_inside_the_graph():
+def test_two_recipes_in_one_graph():
+    first, second = create("current", margin=14), create("rowwise")
+
     def layers(x, w):
-        y = tert.linear(x, w, quantizer_set=create("delayed", margin=12))
-        return tert.linear(y, w, quantizer_set=create("rowwise"))
+        return tert.linear(tert.linear(x, w, quantizer_set=first), w, quantizer_set=second)
 
     inputs = normal(16, 32), normal(32, 32)
     assert_same(*(with_gradients(it, *inputs) for it in (compiled(layers), layers)))
@@ -182,8 +183,8 @@ def test_gate_and_up_share_one_cast_of_their_input():
     model, x = mlp("cpu"), normal(16, 32)
     tert.convert(model, create("current"))
     with operations() as kinds:
-        compiled(model)(x)
-    assert kinds.count("quantize") == 5
+        compiled(model)(x).sum().backward()
+    assert (kinds.count("quantize"), kinds.count("gemm")) == (5 + 3, 9)
 
 
 def test_an_infinity_spoils_only_its_own_row(device):

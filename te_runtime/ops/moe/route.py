@@ -61,7 +61,7 @@ class Route(Op, kind="route"):
         require_shape(arrays, "selection_bias", (count,), "one value for each expert")
         if self.top_k > count:
             raise ValueError(f"top_k is {self.top_k}, but logits has only {count} experts")
-        size, rest = divmod(count, self.groups)
+        size, rest = count // self.groups, count % self.groups  # it may be symbolic
         if rest:
             raise ValueError(f"groups is {self.groups}, which does not divide the {count} experts")
         if size < 2 and self.top_groups < self.groups:
