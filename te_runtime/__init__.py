@@ -1,7 +1,8 @@
 """Transformer Engine's GEMM layer for NumPy, CuPy, PyTorch and JAX arrays.
 
-The names in `__all__`, here and in `te_runtime.jax`, are the public interface. Importing this
-package loads no CUDA library and does not import JAX, and each function loads on first use.
+The names in `__all__`, here and in `te_runtime.jax` and `te_runtime.torch`, are the public
+interface. Importing this package loads no CUDA library and no framework, and each function loads
+on first use.
 """
 
 import os as _os

@@ -111,7 +111,8 @@ def test_the_api_reference_holds_every_public_name(tmp_path):
         timeout=300,
     )
     assert result.returncode == 0, result.stderr
-    for module in ("te_runtime", "te_runtime.jax", "te_runtime.jax.nnx", "te_runtime.jax.linen"):
+    modules = ["te_runtime", "te_runtime.jax", "te_runtime.jax.nnx", "te_runtime.jax.linen"]
+    for module in modules + ["te_runtime.torch"] * runs_on("needs torch", "cpu"):
         html = (tmp_path / f"{module.replace('.', '/')}.html").read_text(encoding="utf-8")
         documented = set(re.findall(r'<section id="(\w+)">', html))
         assert documented == set(importlib.import_module(module).__all__), module

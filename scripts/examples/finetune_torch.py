@@ -55,7 +55,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
-    parser.add_argument("--learning-rate", type=float, default=5e-5)
+    # In a few much smaller steps, most weights would round back to the BF16 that they came as.
+    parser.add_argument("--learning-rate", type=float, default=3e-4)
     options = parser.parse_args(arguments)
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)

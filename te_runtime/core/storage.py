@@ -104,7 +104,7 @@ class Storage(NamedTuple):
 
     def unpacked(self, data: tuple[int, ...]) -> tuple[int, ...]:
         """The stored shape, from that of this copy's data."""
-        return (*data[:-1], 2 * data[-1] - self.odd) if self.packed else data
+        return (*data[:-1], 2 * data[-1] - int(self.odd)) if self.packed else data
 
     def data_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
         return (*stored[:-1], ceil_div(stored[-1], 2)) if self.packed else stored

@@ -95,6 +95,8 @@ def apply(
     layers: Sequence[Layer],
     settings: options.Options,
 ) -> tuple[torch.Tensor, ...]:
+    for layer in layers:
+        layer.require_state_beside(inputs[0])
     call = _Call(rule, inputs, layers, settings, is_traced(inputs[0]))
     tensors = [*inputs, *(x for layer in layers for x in (layer.weight, layer.bias))]
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
@@ -125,6 +127,7 @@ class TeRuntime(torch.autograd.Function):
         return tuple(x.detach() for x in results)  # autograd forbids changing a view in place
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError(

@@ -2,7 +2,7 @@
 that says what they are."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -15,8 +15,8 @@ from te_runtime.torch.state import QuantizerState
 from te_runtime.torch.tensors import as_bits, from_bits
 from te_runtime.torch.tracing import Traced
 
-Weight = torch.Tensor | ScaledTensor
-Quantizers = QuantizerSet | QuantizerState | None
+Weight: TypeAlias = torch.Tensor | ScaledTensor
+Quantizers: TypeAlias = QuantizerSet | QuantizerState | None
 
 
 def require_tensor(value: Any, name: str) -> None:
@@ -73,6 +73,13 @@ class Layer:
         self._tensors = named = dict(zip(self._dtypes, tensors, strict=True))
         self.weight, self.bias = named.get("weight"), named.get("bias")
         self.state = {name: named[name] for name in _STATE if name in named}
+
+    def require_state_beside(self, x: torch.Tensor) -> None:
+        if self.state and (device := next(iter(self.state.values())).device) != x.device:
+            raise ValueError(
+                f"x is on {x.device}, but the layer's delayed state is on {device}; move its "
+                "QuantizerState with .to(), or convert the model after loading its weights"
+            )
 
     def weights(self, is_traced: bool) -> Weights:
         wrap: Any = Traced.of_weight if is_traced else from_bits

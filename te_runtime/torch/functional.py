@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from te_runtime.core.encoding import encode
 from te_runtime.layers.activation import activation_for
@@ -13,8 +14,6 @@ from te_runtime.layers.linear import require_pairs
 from te_runtime.torch import operators
 from te_runtime.torch.arguments import Quantizers, Weight, flattened, require_tensor
 from te_runtime.torch.operators import options_text
-
-Tensor = torch.Tensor
 
 
 def linear(
@@ -109,14 +108,16 @@ def moe(
     second = flattened(x, kernel_2, bias_2, quantizer_sets[1])
     if callable(activation):
         columns = operator.index(kernel_1.shape[-2 if transpose_kernels else -1])
-        activation = expression_text(activation, columns, *_captured(activation))
+        text = expression_text(activation, columns, *_captured(activation))
+    else:
+        text = activation if isinstance(activation, str) else ",".join(activation)
     return operators.moe(
         x.to(dtype),
         torch.as_tensor(experts, device=x.device),
         torch.as_tensor(weights, device=x.device),
         *first,
         *second,
-        activation if isinstance(activation, str) else ",".join(activation),
+        text,
         transpose_kernels,
         *_split(group_offset, x),
         options_text(),

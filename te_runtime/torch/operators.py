@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from te_runtime.api import group_sizes
 from te_runtime.api.route import route_op
@@ -19,8 +20,6 @@ from te_runtime.torch.adapter import apply
 from te_runtime.torch.arguments import Layer
 from te_runtime.torch.rules import LinearRule, MixtureRule, RouteRule
 from te_runtime.torch.tracing import LIBRARY, is_traced
-
-Tensor = torch.Tensor
 
 
 def options_text() -> str:
@@ -51,7 +50,7 @@ def _activation(text: str) -> Any:
 def _operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
     def register(function: Callable[..., Any]) -> Any:
         name = LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)
-        LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+        LIBRARY.impl(name, torch.compiler.disable(function), "CompositeImplicitAutograd")
         return getattr(torch.ops.te_runtime, name).default
 
     return register

@@ -43,8 +43,8 @@ class LinearRule:
         def cast() -> Any:
             return rule.operand("x", {"x": x.to(self.dtype)}, q, usage)[0]
 
-        is_stateless = q is not None and q.scale is None and q.seed is None
-        if training and is_stateless and not groups and isinstance(x, torch.Tensor):
+        may_share = training and not groups and isinstance(x, torch.Tensor)
+        if may_share and q and q.scale is None and q.seed is None:
             reader = (own.kernel._first.data if own.is_frozen else own.kernel).data_ptr()
             operand = shared(x, reader, (q._fields(), usage, self.dtype), cast)
         else:

@@ -9,6 +9,7 @@ from torch._library.effects import EffectType
 
 from te_runtime.api.quantizer import QuantizerSet, require_set
 from te_runtime.arrays.transfer import to_host
+from te_runtime.core.dtypes import HostArray
 from te_runtime.torch import recipes
 from te_runtime.torch.tracing import LIBRARY
 
@@ -44,7 +45,7 @@ class QuantizerState(ExactBuffers):
         self, quantizer_set: QuantizerSet | None, *, n_groups: int | None = None, device: Any = None
     ) -> None:
         super().__init__()
-        quantizers, self._first = require_set(quantizer_set), {}
+        quantizers, self._first = require_set(quantizer_set), dict[str, HostArray]()
         for name, q in recipes.members_of(quantizers):
             if q.scale is None:
                 continue
@@ -85,6 +86,7 @@ class _Update:
                 amax = torch.maximum(earlier.nan_to_num(0, 0), amax.nan_to_num(0, 0))
             self._amaxes[name] = amax
 
+    @torch.compiler.disable  # a compiled training step may call `backward`
     def __call__(self) -> None:
         del _updates[self._key]
         for name, amax in self._amaxes.items():

@@ -15,14 +15,17 @@ def torch_dtype(dtype: DTypeLike) -> torch.dtype:
     return getattr(torch, as_dtype(dtype, "dtype", tuple(DType)).numpy.name)
 
 
-def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+def bits_dtype(dtype: torch.dtype) -> torch.dtype:
     """Operators take and give FP8 as bytes, since PyTorch's checks cannot compare it."""
-    is_narrow = tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1
-    return tensor.view(torch.uint8) if is_narrow else tensor
+    return torch.uint8 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    return from_bits(tensor, bits_dtype(tensor.dtype))
 
 
 def from_bits(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return bits if bits.dtype is dtype else bits.view(dtype)
+    return bits if bits.dtype == dtype else bits.view(dtype)
 
 
 def as_tensor(array: Array) -> torch.Tensor:

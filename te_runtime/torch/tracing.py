@@ -7,9 +7,10 @@ several layers share only once.
 import json
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_map_only
 
@@ -17,7 +18,6 @@ from te_runtime.api import dispatch
 from te_runtime.api.shape import describe
 from te_runtime.arrays import libraries
 from te_runtime.arrays.libraries import CPU, Library, Signature
-from te_runtime.arrays.lifetimes import Block
 from te_runtime.core import options
 from te_runtime.core.aliases import Array
 from te_runtime.core.dtypes import HostArray, dtype_name
@@ -25,7 +25,7 @@ from te_runtime.core.encoding import decode, encode
 from te_runtime.core.layout import Layout, row_major_strides
 from te_runtime.ops.quantize.op import Quantize
 from te_runtime.plans.spec import Op
-from te_runtime.torch.tensors import as_bits, from_bits, torch_dtype
+from te_runtime.torch.tensors import as_bits, bits_dtype, from_bits, torch_dtype
 
 LIBRARY = torch.library.Library("te_runtime", "DEF")
 _SIZE = "<size>"  # stands in an operation's text for a symbolic number
@@ -33,10 +33,7 @@ _SIZE = "<size>"  # stands in an operation's text for a symbolic number
 
 def is_traced(x: torch.Tensor) -> bool:
     """Whether operations on it must go through the dispatcher."""
-    return bool(is_in_torch_dispatch_mode() or x.is_meta or isinstance(x, _FAKE))
-
-
-_FAKE = torch._subclasses.FakeTensor
+    return bool(is_in_torch_dispatch_mode() or x.is_meta or isinstance(x, FakeTensor))
 
 
 class _Tracer(Library):
@@ -48,11 +45,8 @@ class _Tracer(Library):
         ordinal = device.index if device.type == "cuda" else CPU
         return 0, (self, ordinal, shape, row_major_strides(shape), array.dtype, 0, "", None)
 
-    def allocator(self, layout: Layout, device: int) -> Any:
-        raise NotImplementedError
-
-    def scratch(self, device: int, nbytes: int) -> Block:
-        raise NotImplementedError
+    def allocator(self, layout: Layout, device: int) -> NoReturn:
+        raise TypeError("a traced operation allocates nothing")
 
     def upload(self, array: HostArray, device: int) -> Array:
         place = torch.device("cpu" if device == CPU else f"cuda:{device}")
@@ -149,10 +143,9 @@ def _run(tensors: list[torch.Tensor], sizes: list[int], text: str) -> list[torch
 def _run_fake(tensors: list[torch.Tensor], sizes: list[Any], text: str) -> list[torch.Tensor]:
     op, dtypes, _ = _parse(text, sizes)
     arrays = dict(zip(dtypes, map(Traced, tensors, dtypes.values()), strict=True))
+    layouts = _results(op, arrays).values()
     return [
-        tensors[0].new_empty(it.shape, dtype=torch.uint8 if it.dtype.is_narrow else dtype)
-        for it in _results(op, arrays).values()
-        for dtype in [torch_dtype(it.dtype)]
+        tensors[0].new_empty(it.shape, dtype=bits_dtype(torch_dtype(it.dtype))) for it in layouts
     ]
 
 

@@ -1,6 +1,7 @@
 """What each of two processes does under DistributedDataParallel."""
 
 import copy
+import os
 
 import torch
 from torch import distributed
@@ -43,4 +44,5 @@ def train(rank, store):
         assert_same(*both)
         if recipe == "delayed":
             assert model.down.quantizers.dgrad_amax_history.count_nonzero() == len(batches)
-    distributed.destroy_process_group()
+    distributed.barrier()
+    os._exit(0)  # PyTorch 2.11 can deadlock as it frees a DistributedDataParallel's gloo group

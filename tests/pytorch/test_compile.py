@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import te_runtime as ter
 import te_runtime.torch as tert
@@ -40,7 +41,8 @@ def grouped(quantizers, device):
 
 
 def routed(quantizers, device):
-    sets = [quantizers(n_groups=4) for _ in range(2)]
+    # A graph may draw two seeds in another order.
+    sets = [quantizers(n_groups=4), quantizers(n_groups=4, stochastic_rounding=False)]
 
     def layer(x, *kernels):
         return tert.moe(x, *tert.route(x[..., :4], 2), *kernels, quantizer_sets=sets)
@@ -118,6 +120,34 @@ def test_opcheck(device, build, recipe):
     assert_operators_pass_opcheck(layer, *inputs)
 
 
+@pytest.mark.slow
+def test_the_traced_operations_pass_opcheck(device):
+    seen = []
+
+    class Runs(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            if function is torch.ops.te_runtime.run.default:
+                seen.append(arguments)
+            return function(*arguments, **keywords or {})
+
+    layer, inputs = built(dense, "current", device)
+    with Runs():
+        with_gradients(layer, *inputs)
+    assert len(seen) == 6
+    for arguments in seen:
+        torch.library.opcheck(torch.ops.te_runtime.run.default, arguments)
+
+
+@pytest.mark.slow
+def test_a_model_whose_every_size_is_dynamic():
+    model = mlp("cpu")
+    tert.convert(model, create("delayed"))
+    function = compiled(copy.deepcopy(model), dynamic=True)
+    for x in (normal(2, 5, 32), normal(3, 9, 32)):
+        assert_same(with_gradients(function, x), with_gradients(model, x))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["block_2d", "mxfp4", "groupwise"])
 def test_narrow_weights(device, mode):
     layer, x = tert.Linear(128, 32, True, device, torch.bfloat16), normal(8, 128, device=device)
@@ -128,6 +158,7 @@ def test_narrow_weights(device, mode):
     assert_operators_pass_opcheck(layer, x)
 
 
+@pytest.mark.slow
 def test_another_recipe_compiles_again():
     x, w = normal(16, 32), normal(16, 32)
     function = compiled(tert.linear)
@@ -147,6 +178,7 @@ def test_two_recipes_in_one_graph():
     assert_same(*(with_gradients(it, *inputs) for it in (compiled(layers), layers)))
 
 
+@pytest.mark.slow
 def test_another_narrow_weight_compiles_again():
     x, w, function = normal(16, 128), normal(16, 128).detach(), compiled(tert.linear)
     for size in (32, 64, 128):
@@ -165,6 +197,7 @@ def test_other_options_compile_again():
     y.sum().backward()
 
 
+@pytest.mark.slow
 def test_a_function_as_activation():
     x, first, second = normal(8, 16), normal(2, 16, 8), normal(2, 8, 16)
 

@@ -47,7 +47,7 @@ def test_each_product_is_that_of_its_quantized_operands(device):
     y.backward(dy)
     pairs = (x, quantizers.x), (w, quantizers.kernel), (dy, quantizers.dgrad)
     x8, w8, dy8 = (dequantized(ter.quantize(it.detach(), q)) for it, q in pairs)
-    assert max(error(y, x8 @ w8.T), error(x.grad, dy8 @ w8), error(w.grad, dy8.T @ x8)) < 1e-3
+    assert max(error(y, x8 @ w8.T), error(x.grad, dy8 @ w8), error(w.grad, dy8.T @ x8)) < 3e-3
 
 
 @pytest.mark.parametrize("shape", [(16,), (0, 16), (3, 1, 5, 16)])

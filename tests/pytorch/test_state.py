@@ -47,6 +47,7 @@ def test_a_backward_pass_enters_the_largest_amax_of_a_layers_uses(device, way):
 
 @pytest.mark.parametrize("recipe", ["delayed", "current", "nvfp4"])
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "eager"])
+@pytest.mark.slow
 def test_training_has_the_same_bits_every_way(device, way, recipe):
     model = mlp(device)
     tert.convert(model, create(recipe))
@@ -70,6 +71,21 @@ def test_backward_passes_may_follow_several_forward_passes(device, way):
     for y in [function(full(value, device)) for value in (7, 2)]:
         torch.autograd.grad(y.sum(), layer.weight)
     assert layer.quantizers.x_amax_history.tolist() == [0, 0, 7, 2]
+
+
+def test_a_compiled_step_may_call_backward(device):
+    layer = delayed_layer(device)
+    step = torch.compile(lambda x: layer(x).sum().backward(), backend="aot_eager")
+    for value in (7, 2):
+        step(full(value, device))
+    assert layer.quantizers.x_amax_history.tolist() == [0, 0, 7, 2]
+
+
+def test_state_on_another_device_is_an_error():
+    layer = delayed_layer("meta")
+    layer.load_state_dict(delayed_layer().state_dict(), assign=True)
+    with pytest.raises(ValueError, match="delayed state is on meta"):
+        layer(full(1))
 
 
 def test_inference_and_a_failed_backward_pass_leave_no_trace():

@@ -22,7 +22,7 @@ MODELS = {
 
 @pytest.fixture
 def transformers():
-    return pytest.importorskip("transformers.integrations.moe") and __import__("transformers")
+    return pytest.importorskip("transformers", minversion="5")
 
 
 def built(transformers, kind, device="cpu", **options):
