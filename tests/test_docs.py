@@ -100,6 +100,13 @@ def test_relative_links_resolve(page):
     assert broken == []
 
 
+@pytest.mark.slow
+def test_the_api_reference_holds_the_pytorch_adapter():
+    pytest.importorskip("torch")
+    module = pytest.importorskip("pdoc.doc").Module.from_name("te_runtime.torch")
+    assert {it.name for it in module.flattened_own_members if it.docstring} == {*module.obj.__all__}
+
+
 def test_the_api_reference_holds_every_public_name(tmp_path):
     pytest.importorskip("pdoc")
     pytest.importorskip("flax")
@@ -111,8 +118,7 @@ def test_the_api_reference_holds_every_public_name(tmp_path):
         timeout=300,
     )
     assert result.returncode == 0, result.stderr
-    modules = ["te_runtime", "te_runtime.jax", "te_runtime.jax.nnx", "te_runtime.jax.linen"]
-    for module in modules + ["te_runtime.torch"] * runs_on("needs torch", "cpu"):
+    for module in ("te_runtime", "te_runtime.jax", "te_runtime.jax.nnx", "te_runtime.jax.linen"):
         html = (tmp_path / f"{module.replace('.', '/')}.html").read_text(encoding="utf-8")
         documented = set(re.findall(r'<section id="(\w+)">', html))
         assert documented == set(importlib.import_module(module).__all__), module
