@@ -100,6 +100,13 @@ def test_relative_links_resolve(page):
     assert broken == []
 
 
+@pytest.mark.slow
+def test_the_api_reference_holds_the_pytorch_adapter():
+    pytest.importorskip("torch")
+    module = pytest.importorskip("pdoc.doc").Module.from_name("te_runtime.torch")
+    assert {it.name for it in module.flattened_own_members if it.docstring} == {*module.obj.__all__}
+
+
 def test_the_api_reference_holds_every_public_name(tmp_path):
     pytest.importorskip("pdoc")
     pytest.importorskip("flax")
