@@ -139,7 +139,8 @@ class DecodingMainloop {
         if constexpr (Config::kZeroPoints) zeros = own(Scales::kZeros);
         u32 pair = Decode::pair(words + i * Decode::kWords, zeros);
         if constexpr (Config::kLookUps > 0) {
-          if (i % 4 < Config::kLookUps) pair =         }
+          if (i % 4 < Config::kLookUps) pair = shared_.weights.table.pair(words[i], lane_);
+        }
         if constexpr (Config::kBlockScales && !kPromotes)
           pair = Config::kWideScales ? P::fma(pair, own(0), P::mul(pair, own(1))) : P::mul(pair, own(0));
         asm volatile("" : "+r"(pair));  // or the compiler would decode after the wait
