@@ -31,6 +31,8 @@ if _TYPE_CHECKING:
     from te_runtime.api.scaled_tensor import ScaledTensor
     from te_runtime.api.shape import Shape
     from te_runtime.arrays.tensor import Tensor
+    from te_runtime.benchmark.calls import Calls
+    from te_runtime.benchmark.recording import record
     from te_runtime.benchmark.report import bench
     from te_runtime.benchmark.results import Sweep
     from te_runtime.benchmark.sweeps import sweep
@@ -44,6 +46,7 @@ __version__ = "0.1.0"
 _os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 
 __all__ = [
+    "Calls",
     "Communicator",
     "CudaError",
     "Quantizer",
@@ -71,12 +74,14 @@ __all__ = [
     "plan_gemm_reduce_scatter",
     "plan_grouped_gemm",
     "quantize",
+    "record",
     "route",
     "sweep",
     "to_numpy",
 ]
 
 _ON_FIRST_USE = {
+    "Calls": "benchmark.calls",
     "Communicator": "api.distributed.communicator",
     "Quantizer": "api.quantizer",
     "QuantizerSet": "api.quantizer",
@@ -99,6 +104,7 @@ _ON_FIRST_USE = {
     "plan_gemm_reduce_scatter": "api.distributed.collective",
     "plan_grouped_gemm": "api.grouped",
     "quantize": "api.quantize",
+    "record": "benchmark.recording",
     "route": "api.route",
     "sweep": "benchmark.sweeps",
     "to_numpy": "api.convert",

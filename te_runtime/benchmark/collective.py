@@ -19,7 +19,7 @@ from te_runtime.api.distributed.communicator import SHARING, Communicator, machi
 from te_runtime.api.distributed.launch import launch
 from te_runtime.api.shape import Shape
 from te_runtime.benchmark.problems import Dense
-from te_runtime.benchmark.reference import finished, relative_error, sampled_product, values_of
+from te_runtime.benchmark.reference import relative_error, sampled_product, values_of
 from te_runtime.core.aliases import Array
 from te_runtime.core.dtypes import DType, HostArray
 from te_runtime.core.scaling import ScalingMode
@@ -172,10 +172,9 @@ def _error(
     """Every rank has the same operands, so a sum over ranks is `size` times one product."""
     lhs, rhs, *bias = values
     lhs = lhs if problem.gathers else np.split(lhs, comm.size)[comm.rank]
-    computed, exact = sampled_product(lhs, rhs.T, out)
-    exact = exact if problem.gathers else exact * comm.size
-    exact = finished(exact, bias[0] if bias else None, problem.local(1).activation)
-    return relative_error([(computed, exact)])
+    rhs = rhs if problem.gathers else rhs.astype(np.float32) * comm.size
+    terms = {"bias": bias[0]} if bias else {}
+    return relative_error([sampled_product(lhs, rhs.T, out, problem.local(1).activation, **terms)])
 
 
 def _time_together(

@@ -17,7 +17,9 @@ RESULT_BYTES = 128 << 20
 _CONTENT = "te_runtime sweep"
 _FORMULA = ("=", "+", "-", "@", "'", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _LARGEST = 1e300
-_ADDED = ("accumulation",)  # fields that release 0.1.0 did not save
+# The fields that release 0.1.0 did not save.
+_ADDED = {"accumulation", "rhs_dtype", "out_dtype", "batch", "top_k", "strides", "tf32", "count"}
+_ADDED |= {"share", "tuned_seconds", "fp8_seconds"}
 
 
 def to_dict(run: Run, rows: Sequence[Row]) -> dict[str, Any]:
@@ -41,11 +43,11 @@ def to_csv(run: Run, rows: Sequence[Row]) -> bytes:
     output = io.StringIO()
     writer = csv.writer(output)
     writer.writerow([*(it.name for it in fields(Row)), *shared])
-    writer.writerows(map(_cell, [*asdict(row).values(), *shared.values()]) for row in rows)
+    writer.writerows(map(cell_of, [*asdict(row).values(), *shared.values()]) for row in rows)
     return output.getvalue().encode(errors="backslashreplace")
 
 
-def _cell(value: Any) -> str:
+def cell_of(value: Any) -> str:
     """A quote in front keeps a spreadsheet from running text as a formula."""
     if isinstance(value, str):
         risky = value.startswith(_FORMULA) or value[:1].isspace() or not value[:1].isprintable()

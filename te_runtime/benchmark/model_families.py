@@ -68,7 +68,10 @@ _NEVER_NULL = ("kv_lora_rank", "moe_intermediate_size")
 _ATTENTION = ("attention", "full_attention", "sliding_attention", "chunked_attention")
 _OTHER_LAYERS = re.compile(r"mamba|ssm_|linear_|conv_|index_|zero_expert|expert_ffn_")
 _EMBEDDING = ("word_embed_proj_dim", "embedding_size")
-_WAY_OUT = "give the model's shapes in a CSV"
+
+
+class NeedsCodeError(ValueError):
+    """The products do not follow from the config alone."""
 
 
 def kind_of(config: Mapping[str, Any]) -> str:
@@ -80,7 +83,7 @@ def kind_of(config: Mapping[str, Any]) -> str:
         stem = re.sub(r"\W|(For[A-Z]|LMHead|Model).*", "", str(given)).lower()
         kind = next((it for it in known if it and re.sub("[-_]", "", it) == stem), None)
     if kind not in known:
-        raise ValueError(f"{key} is {given!r:.60}, whose products are not known; {_WAY_OUT}")
+        raise NeedsCodeError(f"{key} is {given!r:.60}, whose products are not known")
     return _WRAPPERS.get(kind, kind)
 
 
@@ -98,4 +101,4 @@ def require_usual_layers(config: Mapping[str, Any], hidden: int) -> None:
     ]
     if unusual:
         key, value = unusual[0]
-        raise ValueError(f"{key} has {value!r:.60}, which adds unknown products; {_WAY_OUT}")
+        raise NeedsCodeError(f"{key} has {value!r:.60}, which adds unknown products")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from te_runtime.benchmark import display, formats, plot
+from te_runtime.benchmark import display, formats, plot, shares
 from te_runtime.benchmark.comparison import Comparison, paired
 from te_runtime.benchmark.files import PathLike, as_path
 from te_runtime.benchmark.row import Row, Run
@@ -37,10 +37,13 @@ class Sweep:
         return self.rows[index]
 
     def __repr__(self) -> str:
-        return display.page(self.run, self.rows).text()
+        return "\n\n".join(page.text() for page in self._pages())
 
     def _repr_html_(self) -> str:
-        return display.page(self.run, self.rows).html()
+        return "".join(page.html() for page in self._pages())
+
+    def _pages(self) -> list[Any]:
+        return [display.page(self.run, self.rows), *shares.pages(self.rows)]
 
     def to_dict(self) -> dict[str, Any]:
         """The sweep as data that JSON can hold."""

@@ -40,7 +40,7 @@ class Roofline:
     def seconds(self, problem: Problem) -> float | None:
         """The longer of the times that its arithmetic and its traffic take at those rates."""
         # The tensor cores take both FP8 types at one rate, though not e5m2 on both sides.
-        dtype = DType.E4M3 if problem.dtype.is_fp8 else problem.dtype
+        dtype = DType.E4M3 if problem.math_dtype.is_fp8 else problem.math_dtype
         flops = self._rate(str(dtype), partial(self._product, dtype))
         bandwidth = self._rate("copy", self._copy)
         if not (flops and bandwidth):

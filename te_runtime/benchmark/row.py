@@ -16,7 +16,7 @@ class Row:
     """What was asked for, then what was found. None and "" stand for what does not apply."""
 
     name: str
-    kind: str  # dense, grouped, all-gather or reduce-scatter
+    kind: str  # dense, grouped, moe, all-gather or reduce-scatter
     m: int
     n: int
     k: int
@@ -29,6 +29,12 @@ class Row:
     epilogue: str = "none"
     implementation: str = ""
     algorithm: str = "default"  # or its index
+    rhs_dtype: str = ""  # if it is not `dtype`
+    out_dtype: str = ""  # if it is not the default
+    batch: int = 1
+    top_k: int | None = None
+    strides: str = ""  # of arrays that are not packed
+    tf32: bool | None = None  # if the shape's source says
 
     seconds: float | None = None  # the centre of the samples, as `Timing` takes it
     spread: float | None = None  # their range, over `seconds`; None for one round
@@ -49,10 +55,16 @@ class Row:
     failure: str = ""
     samples: tuple[float, ...] = ()  # seconds per call in each round
     accumulation: str = ""  # of FP8 operands: "precise" or "fast"; release 0.1.0 did not record it
+    count: int | None = None  # how often the program runs it
+    share: float | None = None  # of the time of all the program's products
+    tuned_seconds: float | None = None  # with the fastest of its algorithms
+    fp8_seconds: float | None = None  # with e4m3 operands that are cast beforehand
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, name) for name in IDENTITY)
+        """A dense product is the forward pass unless it says otherwise."""
+        plain = (self.kind, self.layer_pass) == ("dense", "forward")
+        return tuple("" if plain and it == "layer_pass" else getattr(self, it) for it in IDENTITY)
 
     @property
     def size(self) -> str:
@@ -60,14 +72,24 @@ class Row:
 
     @property
     def precision(self) -> str:
-        return self.dtype if self.scaling == "none" else f"{self.dtype} {self.scaling}"
+        parts = (
+            self.dtype,
+            self.rhs_dtype and f"x {self.rhs_dtype}",
+            self.scaling != "none" and self.scaling,
+            self.out_dtype and f"-> {self.out_dtype}",
+        )
+        return " ".join(part for part in parts if part)
 
     @property
     def form(self) -> str:
         """What tells it from other rows of this size and precision."""
         parts = (
-            self.layout or self.layer_pass or self.kind,
+            " ".join(filter(None, [self.layout, self.layer_pass])) or self.kind,
+            self.batch > 1 and f"batch {self.batch}",
             self.groups and f"{self.groups} groups",
+            self.top_k and f"top {self.top_k}",
+            self.strides and f"strides {self.strides}",
+            self.tf32 is not None and ("TF32" if self.tf32 else "no TF32"),
             self.ranks and f"{self.ranks} ranks",
             self.epilogue != "none" and self.epilogue,
             "overlapped: " * (self.implementation in _OVERLAPPED) + self.implementation,

@@ -1,30 +1,54 @@
-"""Reading a CSV of shapes, as a spreadsheet or a person saved it."""
+"""Reading a CSV of shapes, as a spreadsheet or a person saved it, and writing one."""
 
 import csv
 import difflib
+import io
 import re
 import unicodedata
 import warnings
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from te_runtime.benchmark.epilogues import epilogue_of
 from te_runtime.benchmark.files import INPUT_BYTES, read_text
-from te_runtime.benchmark.problems import LAYOUTS
+from te_runtime.benchmark.formats import cell_of
+from te_runtime.benchmark.problems import LAYOUTS, PASSES
+from te_runtime.benchmark.strides import Strides
 from te_runtime.benchmark.workload import (
     MOST_GROUPS,
     MOST_ROWS,
+    RHS_DTYPES,
     Workload,
     count,
     dtype_of,
     name_of,
     one_of,
 )
+from te_runtime.core.dtypes import FLOATS
+from te_runtime.core.scaling import ScalingMode
 from te_runtime.ops.groups.sizes import MOST
 
 _SIZES = ("m", "n", "k")
-_COLUMNS = (*_SIZES, "dtype", "layout", "name", "groups")
+_WORDS: dict[str, Callable[[str], Any]] = {
+    "dtype": dtype_of,
+    "rhs_dtype": partial(dtype_of, argument="rhs_dtype", among=RHS_DTYPES),
+    "out_dtype": partial(dtype_of, argument="out_dtype", among=FLOATS),
+    "layout": partial(one_of, choices=LAYOUTS, argument="layout"),
+    "scaling": lambda cell: ScalingMode(cell.lower()),
+    "epilogue": epilogue_of,
+    "layer_pass": partial(one_of, choices=PASSES, argument="pass"),
+    "strides": Strides.parse,
+    "fast_accum": lambda cell: one_of(cell, ("false", "true"), "fast_accum") == "true",
+    "tf32": lambda cell: one_of(cell, ("false", "true"), "tf32") == "true",
+}
+_NUMBERS = dict.fromkeys((*_SIZES, "batch"), MOST) | dict.fromkeys(("groups", "top_k"), MOST_GROUPS)
+_NUMBERS["count"] = 10**15
+_COLUMNS = ("name", *_NUMBERS, *_WORDS)
+_ALIASES = {"b": "batch", "batch_count": "batch", "pass": "layer_pass"}
+_MISTYPED = ("dtype", "layout", "name", "groups")  # a heading that is nearly one of these
 _DELIMITERS = ",;\t| "
 _HEADER_LINES = 100  # how far down the header may be
 _INVISIBLE = str.maketrans("\u00a0\u202f", "  ", "\u200b\u200e\u200f\u2060\ufeff\x1a")
@@ -37,7 +61,7 @@ _OPERAND = "([abcdxw]|lhs|rhs|in|input|out|output|weights?)"
 _MEASUREMENT = re.compile(r"time|latency|flops|throughput|per.?batch|(\b|_)[mun]s\b")
 # A pattern for the heading's letters, what such a column gives, and cells that change nothing.
 _MEANINGS = (
-    (r"b(s|sz|size|count)?|l|.*batch.*", "a batch, which a sweep lacks; remove the column", ("1",)),
+    (r"b(s|sz|size|count)?|l|.*batch.*", "a batch; name the column batch, or remove it", ("1",)),
     (
         r"[eg]|(num|n)?(local|routed|total)?(group|expert)s?(count|per(rank|gpu|device))?",
         "groups; name the column groups",
@@ -46,26 +70,45 @@ _MEANINGS = (
     (
         rf"([ab]|lhs|rhs)t|(op|t)[ab]|trans{_OPERAND}?|.*transpos.*|{_OPERAND}(trans|order|major).*"
         r"|ld[abcd]|.*(layout|stride).*|(layer)?pass|ranks",
-        "a layout or a pass; replace it by a column layout of NN, TN, NT or TT",
+        "a layout or a pass; replace it by the columns layout (NN, TN, NT or TT), strides or pass",
         (),
     ),
     (
         rf"[acd]|.*(precision|dtype).*|(data|compute|{_OPERAND})type|type[abcd]",
-        "a type; replace it by a column dtype",
+        "a type; replace it by the columns dtype, rhs_dtype or out_dtype",
         (),
     ),
     (r"alpha", "a factor; remove the column", ("1",)),
     (
         r"beta|(has|use|with)?bias|epilog(ue)?|(hidden)?act(ivation)?(fn|func|function|type)?"
         r"|scal(e|ing)(mode)?",
-        "an epilogue or scaling; remove the column, and use the sweep's own axes",
+        "an epilogue or scaling; replace it by the columns epilogue or scaling",
         ("0", "false", "no", "identity"),
     ),
 )
 
 
-def read_shapes(path: Path) -> list[Workload]:
-    lines = _LINE.findall(read_text(path, INPUT_BYTES).translate(_INVISIBLE))
+def to_csv(workloads: Sequence[Workload]) -> bytes:
+    """With the columns that some row has a value for."""
+    records = [it.to_dict() for it in workloads]
+    names = [name for name in records[0] if any(it[name] is not None for it in records)]
+    output = io.StringIO()
+    csv.writer(output).writerows([names, *([cell_of(it[n]) for n in names] for it in records)])
+    return output.getvalue().encode(errors="backslashreplace")
+
+
+def holds_only_shapes(path: Path) -> bool:
+    """Whether it has no other column, so that replacing it loses no measurement."""
+    with suppress(ValueError, csv.Error):
+        lines = _LINE.findall(read_text(path, INPUT_BYTES))
+        start, delimiter = _find_header(lines, path)
+        header = next(csv.reader(lines[start:], delimiter=delimiter))
+        return set(map(_heading, header)) <= {*_COLUMNS, ""}
+    return False
+
+
+def from_csv(text: str, path: Path) -> list[Workload]:
+    lines = _LINE.findall(text.translate(_INVISIBLE))
     start, delimiter = _find_header(lines, path)
     records = _records(lines, start, delimiter, path)
     table = _Table(path, delimiter, *next(records))
@@ -89,7 +132,8 @@ def _ends_in_a_total(workloads: list[Workload]) -> bool:
 
 
 def _heading(cell: str) -> str:
-    return unicodedata.normalize("NFKC", cell).strip().lstrip("#").strip().lower()
+    name = unicodedata.normalize("NFKC", cell).strip().lstrip("#").strip().lower()
+    return _ALIASES.get(name, name)
 
 
 def _find_header(lines: list[str], path: Path) -> tuple[int, str]:
@@ -152,8 +196,9 @@ class _Table:
         for index, name in enumerate(self._header):
             if name in _COLUMNS and name in self._header[:index]:
                 raise self._error(line, index, f"{name} is in the header twice; keep one")
-            absent = [column for column in _COLUMNS[3:] if column not in self._header]
-            if like := difflib.get_close_matches(name[:50], absent, 1, 0.79):
+            absent = [column for column in _MISTYPED if column not in self._header]
+            like = difflib.get_close_matches(name[:50], absent, 1, 0.79)
+            if like and name not in _COLUMNS:
                 problem = f"{header[index]!r} is no column; name it {like[0]}, or remove it"
                 raise self._error(line, index, problem)
         self._given = header
@@ -185,19 +230,18 @@ class _Table:
                     raise self._error(line, index, error) from None
             elif name not in _COLUMNS and (why := _refusal(self._given[index], cell, self._header)):
                 raise self._error(line, index, why)
-        if fields.get("groups") and fields.get("layout"):
-            raise self._error(line, self._header.index("layout"), "a grouped product has no layout")
+        if clash := _clash(fields):
+            raise self._error(line, self._header.index(clash[0]), clash[1])
         return Workload(**fields)
 
     def _value(self, name: str, cell: str) -> Any:
         if name == "name":
-            return name_of(cell)
-        cell = unicodedata.normalize("NFKC", cell[:40])
-        if name == "dtype":
-            return dtype_of(cell)
-        if name == "layout":
-            return one_of(cell, LAYOUTS, name)
-        return count(self._integer(name, cell), name, MOST_GROUPS if name == "groups" else MOST)
+            guarded = cell_of(cell[1:]) == cell  # against a spreadsheet, by `to_csv`
+            return name_of(cell[1:] if guarded else cell)
+        cell = unicodedata.normalize("NFKC", cell[:100])
+        if name in _WORDS:
+            return _WORDS[name](cell)
+        return count(self._integer(name, cell[:40]), name, _NUMBERS[name])
 
     def _integer(self, name: str, cell: str) -> int:
         if not cell:
@@ -218,6 +262,18 @@ class _Table:
         else:
             why = "which is not a positive whole number"
         raise ValueError(f"{name} is {cell!r}, {why}; write plain digits, such as 4096")
+
+
+def _clash(fields: dict[str, Any]) -> tuple[str, str] | None:
+    """A column whose cell does not go with the row's others, and why."""
+    groups, is_forward = fields.get("groups"), fields.get("layer_pass") == "forward"
+    if groups and "layout" in fields and not (is_forward and fields["layout"] in LAYOUTS[:2]):
+        return "layout", "a grouped product has no layout, except TN or NN with the pass forward"
+    if groups and (fields.get("batch", 1) > 1 or "strides" in fields):
+        return "groups", "a grouped product has no batch and no strides"
+    if "top_k" in fields and (not groups or {"layout", "layer_pass", "out_dtype"} & fields.keys()):
+        return "top_k", "top_k makes a whole layer: it needs groups, and no pass or out_dtype"
+    return None
 
 
 def _refusal(heading: str, cell: str, header: Container[str]) -> str | None:

@@ -13,6 +13,7 @@ from te_runtime.benchmark import collective
 from te_runtime.benchmark.collective import Collective, size_of
 from te_runtime.benchmark.graphs import Graphs, Timed, require_room
 from te_runtime.benchmark.grid import Case
+from te_runtime.benchmark.mixture import Mixture
 from te_runtime.benchmark.peers import pytorch, xla
 from te_runtime.benchmark.peers.task import Entry, Task
 from te_runtime.benchmark.problems import Dense, Grouped, Problem
@@ -39,6 +40,7 @@ class Method:
     peers: Sequence[str]
     rounds: int | None
     round_seconds: float
+    savings: bool = False
 
 
 def blank_row(
@@ -47,16 +49,21 @@ def blank_row(
     """What was asked for, before anything is measured."""
     row = Row(name, "dense", problem.m, problem.n, problem.k, str(problem.dtype), "")
     row = replace(row, scaling=problem.scaling.value, epilogue=problem.epilogue)
-    is_fast = isinstance(problem, Problem) and problem.fast_accum
-    accumulation = ("fast" if is_fast else "precise") * problem.dtype.is_fp8
-    row = replace(row, algorithm=str(algorithm), accumulation=accumulation)
+    local = problem.local(1) if isinstance(problem, Collective) else problem
+    accumulation = ("fast" if local.fast_accum else "precise") * local.math_dtype.is_fp8
+    row = replace(row, algorithm=str(algorithm), accumulation=accumulation, tf32=local.tf32)
     if isinstance(problem, Collective):
         return replace(row, kind=problem.kind, ranks=ranks)
+    rhs, out = (str(dtype or "") for dtype in (problem.rhs_dtype, problem.result_dtype))
+    row = replace(row, rhs_dtype=rhs, out_dtype=out)
+    if isinstance(problem, Mixture):
+        return replace(row, kind="moe", groups=problem.groups, top_k=problem.top_k)
+    assert isinstance(problem, Dense | Grouped)
+    row = replace(row, layout=problem.layout, layer_pass=problem.layer_pass)
     if isinstance(problem, Dense):
-        return replace(row, layout=problem.layout)
-    assert isinstance(problem, Grouped)
-    row = replace(row, kind="grouped", groups=problem.groups, layer_pass=problem.layer_pass)
-    return replace(row, implementation=problem.implementation or "")
+        return replace(row, batch=problem.batch, strides=str(problem.strides))
+    name = problem.implementation or ""
+    return replace(row, kind="grouped", groups=problem.groups, implementation=name)
 
 
 def measure(case: Case, method: Method) -> list[Row]:
@@ -120,13 +127,14 @@ class _Trial:
         try:
             index = algorithm if isinstance(algorithm, int) else None
             plan = problem.plan(*self._sets[0], algorithm=index)
-            self._outs = self._outs or [plan(*arguments) for arguments in self._sets]
+            run = partial(problem.run, plan)
+            self._outs = self._outs or [run(*arguments) for arguments in self._sets]
             # NaN, or a tile that is skipped would show an earlier candidate's result.
             shared_bits(self._outs[0])[0].view("u1").fill(0xFF)
-            result = to_numpy(plan(*self._sets[0], out=self._outs[0]))
+            result = to_numpy(run(*self._sets[0], out=self._outs[0]))
             error = relative_error(problem.samples(self._values, result))
             pairs = zip(self._sets, self._outs, strict=True)
-            ready = self._graphs.timed([partial(plan, *it, out=out) for it, out in pairs])
+            ready = self._graphs.timed([partial(run, *it, out=out) for it, out in pairs])
         except Exception as failure:
             return replace(row, failure=reason(failure)), None
         return replace(row, **_described(plan), **checked(error, problem.tolerance)), ready
@@ -134,12 +142,13 @@ class _Trial:
     def _peer(self, name: str) -> Entry | str:
         """The peer, or why it cannot run this case."""
         module, prepare = _PEERS[name]
-        task = Task(self._problem, self._inputs, self._sets, self._graphs.device)
+        task = Task(self._problem, self._inputs, self._values, self._sets, self._graphs.device)
         try:
             if importlib.util.find_spec(module) is None:
                 return "it is not installed"
             entry, out = prepare(task)
-            values = self._values if entry.sizes is None else [*self._values[:2], entry.sizes]
+            values = list(self._values)
+            values[2:3] = values[2:3] if entry.sizes is None else [entry.sizes]
             error = relative_error(self._problem.samples(values, out))
         except Exception as failure:
             return reason(failure)

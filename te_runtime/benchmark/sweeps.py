@@ -12,14 +12,16 @@ from typing import Any, TypeAlias
 
 from te_runtime.api import dispatch
 from te_runtime.api.distributed.communicator import Communicator
-from te_runtime.benchmark import suite
+from te_runtime.benchmark import profile, suite
+from te_runtime.benchmark.calls import Calls
 from te_runtime.benchmark.collective import DEFAULT_RANKS, Collective, size_of
 from te_runtime.benchmark.environment import describe_run
 from te_runtime.benchmark.files import PathLike
-from te_runtime.benchmark.grid import Case, Grid, several, workloads
+from te_runtime.benchmark.grid import Case, Grid, several
 from te_runtime.benchmark.results import IMAGES, Sweep, beside_earlier, destination
 from te_runtime.benchmark.roofline import Roofline
 from te_runtime.benchmark.row import PEERS, Row, reason
+from te_runtime.benchmark.sources import workloads
 from te_runtime.benchmark.suite import Method
 from te_runtime.benchmark.table import printable
 from te_runtime.benchmark.workload import count, duration, one_of
@@ -40,17 +42,24 @@ def sweep(
     model: PathLike | None = None,
     tokens: Counts = None,
     tensor_parallel: int = 1,
+    expert_parallel: int = 1,
     dtypes: DTypeLike = None,
+    rhs_dtypes: DTypeLike = None,
+    grad_dtypes: DTypeLike = None,
+    out_dtypes: DTypeLike = None,
     layouts: Names = None,
     scalings: Any = None,
     epilogues: Names = None,
     algorithms: int | str | Iterable[int | str] | None = None,
+    batches: Counts = None,
     groups: Counts = None,
+    top_k: Counts = None,
     passes: Names = None,
     collectives: Names = None,
     ranks: int | Communicator | None = None,
     implementations: Names = None,
     peers: Names = tuple(PEERS),
+    savings: bool | None = None,
     rounds: int | None = None,
     round_seconds: float = ROUND_SECONDS,
     save: PathLike | Iterable[PathLike] | None = None,
@@ -61,32 +70,47 @@ def sweep(
     A row that fails says why, and the sweep goes on. Ctrl-C saves and returns what was measured.
 
     Args:
-        shapes: (M, N, K), a list of those, a dict of them by name, or the path of a CSV.
+        shapes: (M, N, K), a list of those, a dict of them by name, what `record` gives, or the
+            path of a CSV or a log.
         model: in place of shapes, the path of a Hugging Face config.json.
         tokens, tensor_parallel: the model's batch, and how many ranks share its weights.
+        expert_parallel: how many ranks share its experts, each with `tokens` of its own.
         dtypes: of both operands. By default bf16, or the type that each scaling mode takes.
+        rhs_dtypes: of the weights, if it differs. They may be "int4" or "int8".
+        grad_dtypes: of the result's gradient, in dgrad and wgrad.
+        out_dtypes: of the result.
         layouts: "NN", "TN" (the default), "NT" or "TT", for dense products.
         scalings: scaling modes, for FP8 and FP4.
-        epilogues: "none", "bias", "relu", "gelu", "bias_relu" or "bias_gelu".
+        epilogues: such as "none", "bias_gelu", "swiglu_aux", "dswiglu" or "add".
         algorithms: "default", indices into a plan's algorithms, or "all".
+        batches: batch counts of dense products.
         groups: makes the products grouped: M rows over weights of [groups, K, N].
-        passes: "forward", "dgrad" or "wgrad". By default all, and for a model the first.
+        top_k: with groups, times the whole layer: M tokens, K features, N hidden features.
+        passes: "forward", "dgrad" or "wgrad" of a layer with these sizes. By default the first,
+            and all for grouped products that are not a model's.
         collectives: "all-gather" or "reduce-scatter"; the sizes are the whole product's.
         ranks: how many to start for those, 2 by default; or a Communicator, on each of its ranks.
         implementations: of grouped or collective products.
         peers: those of "xla" and "torch" to time beside each row.
+        savings: also time each product's other algorithms, and FP8. By default for a recording.
         rounds: how often each row is timed. By default 7, and on a GPU more until it is precise.
         round_seconds: the least length of a timing.
         save: paths ending in .json, .csv, .png or .svg. They are checked before measuring.
         progress: show a bar, and each failure, on stderr.
     """
-    listed = workloads(shapes, model=model, tokens=tokens, tensor_parallel=tensor_parallel)
-    if model is not None and (groups is not None or collectives is not None):
-        raise ValueError("a model gives one rank's own products; leave out groups and collectives")
-    if model is not None and passes is None and any(it.groups for it in listed):
-        passes = "forward"
+    tokens = None if tokens is None else several(tokens, lambda it: count(it, "tokens"))
+    listed = workloads(shapes, model, tokens, tensor_parallel, expert_parallel, passes)
+    if model is not None and any(it is not None for it in (groups, collectives, top_k)):
+        raise ValueError(
+            "a model gives one rank's own products; leave out groups and collectives, and top_k"
+        )
     cases = Grid(
         dtypes=dtypes,
+        rhs_dtypes=rhs_dtypes,
+        grad_dtypes=grad_dtypes,
+        out_dtypes=out_dtypes,
+        batches=batches,
+        top_k=top_k,
         layouts=layouts,
         scalings=scalings,
         epilogues=epilogues,
@@ -99,10 +123,13 @@ def sweep(
     communicates = any(isinstance(case.problem, Collective) for case in cases)
     members = _members(ranks, communicates)
     speaks = not isinstance(members, Communicator) or members.rank == 0
-    method = _method(peers, rounds, round_seconds)
+    saves = isinstance(shapes, Calls) if savings is None else savings
+    method = replace(_method(peers, rounds, round_seconds), savings=bool(saves))
     paths = several([save] if isinstance(save, os.PathLike) else save, destination)
     run = describe_run(method.target, communicates)
     rows, interrupted = _measure(cases, method, members, visible=progress and speaks)
+    if len(tokens or ()) <= 1 and profile.is_one_program(cases):
+        rows = profile.with_shares(rows)
     run = replace(
         run,
         peak_tflops=method.roofline.peak_tflops,
@@ -147,7 +174,8 @@ def _measure(
                 if isinstance(case.problem, Collective):
                     rows += suite.measure_collective(case, method, ranks)
                 else:
-                    rows += suite.measure(case, method)
+                    rows += (profile.measure if method.savings else suite.measure)(case, method)
+                rows[first:] = [replace(row, count=case.count) for row in rows[first:]]
                 for row in rows[first:]:
                     _log(f"failed: {row.label}: {row.failure}", visible and bool(row.failure))
     except KeyboardInterrupt:

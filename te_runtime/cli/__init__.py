@@ -13,6 +13,7 @@ from te_runtime.core.errors import CudaError, UnsupportedError
 
 _COMMANDS = {
     "info": info.run,
+    "shapes": commands.shapes,
     "explain": commands.explain,
     "bench": commands.bench,
     "tune": commands.tune,

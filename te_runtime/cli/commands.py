@@ -1,4 +1,4 @@
-"""te-runtime explain, bench, show, compare and tune."""
+"""te-runtime shapes, explain, bench, show, compare and tune."""
 
 import argparse
 import warnings
@@ -9,48 +9,73 @@ from typing import Any, TypeAlias
 from te_runtime.api import dispatch
 from te_runtime.api.distributed.communicator import SHARING, Communicator
 from te_runtime.api.tuning_store import export_tunings, import_tunings
-from te_runtime.benchmark import collective
+from te_runtime.benchmark import collective, tuning
+from te_runtime.benchmark.calls import Calls
 from te_runtime.benchmark.collective import DEFAULT_RANKS, Collective
-from te_runtime.benchmark.problems import Problem
+from te_runtime.benchmark.grid import Case
 from te_runtime.benchmark.report import FORMAT_VERSION
 from te_runtime.benchmark.results import Sweep, destination
-from te_runtime.benchmark.row import PEERS
+from te_runtime.benchmark.row import IDENTITY, PEERS, reason
 from te_runtime.benchmark.suite import blank_row
 from te_runtime.benchmark.sweeps import SaveWarning, sweep
-from te_runtime.benchmark.table import render
+from te_runtime.benchmark.table import printable, render
 from te_runtime.cli import arguments
 from te_runtime.core.errors import UnsupportedError
 from te_runtime.core.options import options
-from te_runtime.executors.device import Device, gpu_refusal
+from te_runtime.executors.device import Device
 from te_runtime.ranks.environment import find_launcher
 
 Output: TypeAlias = tuple[dict[str, Any], str]  # what --json prints, and the text
+_TUNED = ("name", "size", "dtype", "form", "algorithm", "failure")
 _GPU_SHAPE, _CPU_SHAPE = (4096, 4096, 4096), (128, 128, 128)
 
 
+def shapes(given: argparse.Namespace) -> Output:
+    calls = Calls(arguments.listed(given), counted=given.model is None)
+    if given.save:
+        calls.save(given.save)
+    return calls.to_dict(), repr(calls)
+
+
+def _plan(given: argparse.Namespace, case: Case) -> Any:
+    if isinstance(problem := case.problem, Collective):
+        size, name = given.ranks or DEFAULT_RANKS, given.implementation
+        bias = problem.local(size).shapes[2:]
+        return problem.plan(*problem.shapes(size), size, *bias, implementation=name)
+    (variant,) = case.variants()
+    return tuning.plan_of(variant)
+
+
 def explain(given: argparse.Namespace) -> Output:
-    (case,) = arguments.cases(given, [(given.M, given.N, given.K)])
+    cases = arguments.cases(given)
     with options(arch=given.arch):
-        if isinstance(problem := case.problem, Collective):
-            size, name = given.ranks or DEFAULT_RANKS, given.implementation
-            bias = problem.local(size).shapes[2:]
-            plan = problem.plan(*problem.shapes(size), size, *bias, implementation=name)
-        else:
-            (variant,) = case.variants()
-            plan = variant.plan(*variant.shapes)
-    return plan.to_dict(), plan.explain()
+        if not arguments.has_file(given):
+            plan = _plan(given, cases[0])
+            return plan.to_dict(), plan.explain()
+        rows, texts = [], []
+        for case in cases:
+            row = blank_row(case.name, case.problem, ranks=given.ranks or DEFAULT_RANKS)
+            rows.append(dict(zip(IDENTITY, row.identity, strict=True)) | {"count": case.count})
+            try:
+                plan = _plan(given, case)
+            except (ValueError, TypeError, UnsupportedError) as error:
+                rows[-1]["failure"] = reason(error)
+                texts.append(f"{row.label}\nFAILED: {printable(reason(error))}")
+            else:
+                rows[-1] |= plan.to_dict()
+                texts.append(f"{row.label}\n{plan.explain()}")
+    return {"rows": rows, "correct": not any("failure" in it for it in rows)}, "\n\n".join(texts)
 
 
 def _problems(given: argparse.Namespace) -> dict[str, Any]:
     """`sweep`'s arguments that say what to measure."""
-    axes = arguments.axes(given) | {"algorithms": given.algorithm}
-    if given.model is not None:
-        ranks = given.tensor_parallel or 1
-        return axes | {"model": given.model, "tokens": given.tokens, "tensor_parallel": ranks}
-    if given.shapes is not None:
-        return axes | {"shapes": given.shapes}
+    axes = arguments.axes(given) | {"algorithms": given.algorithm, "top_k": given.top_k}
+    axes["savings"] = given.savings
+    if arguments.has_file(given):
+        return axes | arguments.source(given)
     target = dispatch.default_target()
     plain = not (given.dtype or given.scaling or given.groups or given.collective)
+    plain = plain and not (given.rhs_dtype or given.grad_dtype)
     if plain and dispatch.arch_of(target).family.fp8:
         axes["dtypes"] = ["bf16", "e4m3"]
     default = _GPU_SHAPE if isinstance(target, Device) else _CPU_SHAPE
@@ -103,12 +128,6 @@ def compare(given: argparse.Namespace) -> Output:
     return comparison.to_dict(), repr(comparison)
 
 
-def _tuned(problem: Problem, budget: float | None) -> dict[str, Any]:
-    algorithm = problem.plan(*problem.shapes).autotune(budget).algorithm
-    row, name = blank_row("", problem), algorithm.name if algorithm else "the only one"
-    return {"size": row.size, "dtype": row.precision, "form": row.form, "algorithm": name}
-
-
 def _tune_collectives(given: argparse.Namespace, problems: list[Collective]) -> Output:
     rounds = given.rounds
 
@@ -145,13 +164,14 @@ def _tuning_cells(timing: dict[str, Any], serial: float) -> list[str]:
 
 
 def _tune(given: argparse.Namespace) -> Output:
-    cases = arguments.cases(given, arguments.sizes(given))
+    cases = arguments.cases(given)
     if shared := [case.problem for case in cases if isinstance(case.problem, Collective)]:
         return _tune_collectives(given, shared)
-    if reason := gpu_refusal():
-        raise UnsupportedError(f"tuning times a GPU, and {reason}")
-    rows = [_tuned(problem, given.budget) for case in cases for problem in case.variants()]
-    return {"rows": rows}, render(list(rows[0]), [list(row.values()) for row in rows], 4)
+    rows = tuning.tune(cases, given.budget)
+    cells = [[row.get(name, "") for name in _TUNED] for row in rows]
+    kept = [i for i in range(len(_TUNED)) if any(row[i] for row in cells)]
+    text = render([_TUNED[i] for i in kept], [[row[i] for i in kept] for row in cells], len(kept))
+    return {"rows": rows, "correct": not any("failure" in row for row in rows)}, text
 
 
 def tune(given: argparse.Namespace) -> Output:
@@ -160,7 +180,7 @@ def tune(given: argparse.Namespace) -> Output:
     if given.source:
         data["imported"] = import_tunings(given.source)
         lines.append(f"imported {data['imported']} tuning(s)")
-    if given.sizes:
+    if arguments.has_products(given):
         tuned, text = _tune(given)
         data |= tuned
         lines.append(text)

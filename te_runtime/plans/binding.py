@@ -2,8 +2,8 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -35,6 +35,22 @@ class _PerThread(threading.local):
 
 
 _thread = _PerThread()
+# Each is told of every eager call, in any thread; or with None, of a call that JAX only traces.
+observers: list[Callable[[Spec | None], None]] = []
+
+
+@contextmanager
+def observed(observer: Callable[[Spec | None], None]) -> Iterator[None]:
+    observers.append(observer)
+    try:
+        yield
+    finally:
+        observers.remove(observer)
+
+
+def notify(spec: Spec | None) -> None:
+    for observer in tuple(observers):
+        observer(spec)
 
 
 def probe_all(arrays: Arrays) -> tuple[list[int], Key]:
@@ -77,8 +93,9 @@ def target_of(signatures: Mapping[str, Signature], arch: str | None) -> Target:
 class Binding:
     """An executable, ready for arrays with particular signatures."""
 
-    def __init__(self, spec: Spec, executable: Executable, key: Key) -> None:
+    def __init__(self, spec: Spec, executable: Executable, key: Key, *, eager: bool = True) -> None:
         signatures = signatures_of(key)
+        self._observed = spec if eager else None
         self._layouts = layouts_of(signatures)
         self._has_out = "out" in signatures
         self._overlap_ranges = overlap_ranges(self._layouts) if self._has_out else []
@@ -112,6 +129,8 @@ class Binding:
 
     def run(self, arrays: Arrays, addresses: list[int], stream: Stream) -> Results:
         """Enqueue the work, and return the outputs by name. `addresses` is used up."""
+        if observers and self._observed:
+            notify(self._observed)
         for index, low, high in self._overlap_ranges:
             if low < addresses[-1] - addresses[index] < high:
                 refuse_overlap(self._layouts, index, addresses)

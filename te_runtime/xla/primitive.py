@@ -19,6 +19,7 @@ from te_runtime.core.aliases import Array, DTypeLike
 from te_runtime.core.layout import Layout
 from te_runtime.core.options import current_options, jit_context
 from te_runtime.executors.device import Device
+from te_runtime.plans.binding import notify, observers
 from te_runtime.plans.prepare import Pinned, choice_cache
 from te_runtime.plans.spec import Op, Spec
 from te_runtime.xla import gpus, private, routes
@@ -79,6 +80,8 @@ def apply(
     if "seed" in operands:
         operands["seed"] = for_this_shard(operands["seed"], [*operands.values()])
     results = _bind(request, [*operands.values()])
+    if observers:
+        notify(None if isinstance(results[0], jax.core.Tracer) else spec)
     return dict(zip(spec.outputs, results, strict=True))
 
 

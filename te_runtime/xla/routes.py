@@ -72,7 +72,8 @@ def _run_through_host(site: Site, gpu: Device | None, *operands: Array) -> list[
     }
     addresses, key = probe_all(arrays)
     with cpu.keeping_subnormals():
-        results = Binding(site.spec, site.executable(gpu), key).run(arrays, addresses, None)
+        binding = Binding(site.spec, site.executable(gpu), key, eager=False)
+        results = binding.run(arrays, addresses, None)
     return [download(result) for result in results.values()]
 
 

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -10,6 +11,11 @@ DENSE = {
     **{"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128257},
 }
 EXPERTS = DENSE | {"num_local_experts": 8, "num_experts_per_tok": 2}
+
+
+@pytest.fixture(autouse=True)
+def _without_transformers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
 
 
 @pytest.fixture
@@ -189,3 +195,40 @@ def test_a_size_whose_default_is_in_the_models_code_must_be_stated(layers, confi
     assert layers(config)["experts_down"] == (200, 4096, 512, 8)
     with pytest.raises(ValueError, match=f"{key} is missing"):
         layers({name: value for name, value in config.items() if name != key})
+
+
+def counts(tmp_path, config, expert_ranks=1):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return {it.name: it for it in read_model(tmp_path, [100], 1, expert_ranks)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "dense", "sparse"),
+    [
+        ({"first_k_dense_replace": 3}, 3, 9),
+        ({"decoder_sparse_step": 2, "mlp_only_layers": [1]}, 7, 5),
+        ({"mlp_layer_types": ["dense"] * 2 + ["sparse"] * 10}, 2, 10),
+    ],
+)
+def test_how_many_layers_have_each_product(tmp_path, changes, dense, sparse):
+    rows = counts(tmp_path, EXPERTS | changes | {"num_hidden_layers": 12})
+    names = "qkv", "mlp_down", "router", "experts_down", "lm_head"
+    assert [rows[name].count for name in names] == [12, dense, sparse, sparse, 1]
+
+
+def test_without_a_depth_no_count_is_made_up(tmp_path):
+    assert {it.count for it in counts(tmp_path, EXPERTS).values()} == {None}
+
+
+def test_expert_parallelism(tmp_path):
+    down = counts(tmp_path, EXPERTS, 4)["experts_down"]
+    assert (down.m, down.n, down.k, down.groups) == (200, 4096, 14336, 2)
+    with pytest.raises(ValueError, match="expert-parallel size of 3 does not divide the 8 experts"):
+        counts(tmp_path, EXPERTS, 3)
+    with pytest.raises(ValueError, match="has no experts"):
+        counts(tmp_path, DENSE, 2)
+
+
+def test_without_the_extra_an_unknown_model_names_it(layers):
+    with pytest.raises(ValueError, match=r"'dbrx'.*transformers extra"):
+        layers({"model_type": "dbrx"})

@@ -1,6 +1,6 @@
 import pytest
 
-from te_runtime.benchmark.shape_file import read_shapes
+from te_runtime.benchmark.sources import workloads
 from te_runtime.benchmark.workload import Workload
 from te_runtime.core.dtypes import DType
 
@@ -32,7 +32,7 @@ def read(tmp_path):
     def read(content):
         path = tmp_path / "shapes.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_shapes(path)
+        return workloads(path)
 
     return read
 
@@ -56,6 +56,11 @@ def test_a_saved_file_reads_as_a_clean_one(read, form):
         ("m,n,k\n8,8,99999999999\n", "column 3.*from 1 to"),
         ("m,n,k,dtype\n8,8,8,int8\n", "column 4: dtype is 'int8'; choose from"),
         ("m,n,k,layout,groups\n8,8,8,TN,2\n", "column 4: a grouped product has no layout"),
+        ("m,n,k,batch\n8,8,8,1.5\n", "column 4: batch is '1.5'"),
+        ("m,n,k,batch,groups\n8,8,8,2,2\n", "column 5: a grouped product has no batch"),
+        ("m,n,k,top_k\n8,8,8,2\n", "column 4: top_k .* needs groups"),
+        ("m,n,k,strides\n8,8,8,16\n", "column 4: strides is '16'"),
+        ("m,n,k,epilogue\n8,8,8,tanh\n", "column 4: epilogue is 'tanh'"),
         ("m,n,k,M\n8,8,8,8\n", "line 1, column 4: m is in the header twice"),
         ("m,n,k,dtpye\n8,8,8,f16\n", "line 1, column 4: 'dtpye'.*dtype"),
         ('m,n,k,name\n8,8,8,"a\n9,9,9,b\n', "line 2, column 4: a quote is not closed"),
@@ -76,26 +81,25 @@ def test_what_is_unclear_is_refused_with_its_place(read, content, message):
 
 def test_other_columns_are_ignored_aloud(read):
     content = "k,batch,n,m,groups,Time (us),layer,transa,seq_len\n3,1,2,1,4,9,mlp,,7"
-    with pytest.warns(UserWarning, match=r"batch.*time \(us\)"):
-        assert read(content) == [Workload(1, 2, 3, groups=4)]
+    with pytest.warns(UserWarning, match=r"time \(us\).*layer"):
+        assert read(content) == [Workload(1, 2, 3, groups=4, batch=1)]
 
 
 @pytest.mark.parametrize(
     ("heading", "cell", "cause"),
     [
-        *((name, "12", "a batch") for name in ("B", "batch_count", "Batch Size", "numBatches")),
+        *((name, "12", "a batch") for name in ("Batch Size", "numBatches")),
         *((name, "8", "groups") for name in ("G", "num_experts", "group count")),
         *(
             (name, "1", "a layout")
             for name in ("a_t", "transB", "trans_a", "opA", "lda", "B major")
         ),
-        *((name, "x", "a type") for name in ("precision", "A", "a_type", "out_dtype", "data type")),
-        *((name, "x", "an epilogue") for name in ("beta", "epilogue", "scaling", "has_bias")),
+        *((name, "x", "a type") for name in ("precision", "A", "a_type", "acc_dtype", "data type")),
+        *((name, "x", "an epilogue") for name in ("beta", "epilog", "scale", "has_bias")),
         *((name, "true", "a layout") for name in ("transpose_lhs", "transpose_rhs")),
         ("lhs_transposed", "1", "a layout"),
         *((name, "8", "groups") for name in ("num_local_experts", "local_experts")),
         ("b_size", "4", "a batch"),
-        ("batch", "1.5", "a batch"),
         ("act", "gelu", "an epilogue"),
         ("format", "FP16", "a dtype"),
         ("form", "nt", "a layout"),
@@ -107,7 +111,7 @@ def test_a_column_that_changes_the_product_is_refused(read, heading, cell, cause
 
 
 @pytest.mark.parametrize(
-    ("heading", "cell"), [("time_per_batch", "3.5"), ("batch_ms", "2"), ("batch", "1.0")]
+    ("heading", "cell"), [("time_per_batch", "3.5"), ("batch_ms", "2"), ("batch_size", "1.0")]
 )
 def test_a_column_that_leaves_the_product_alone_is_ignored(read, heading, cell):
     with pytest.warns(UserWarning, match=heading):
@@ -118,3 +122,8 @@ def test_a_column_that_leaves_the_product_alone_is_ignored(read, heading, cell):
 @pytest.mark.parametrize("name", ["é", "ÀÉÎÕÜ", "µs ±1"])
 def test_a_name_that_is_unlike_prose_keeps_its_letters(read, name, encoding):
     assert read(f"m,n,k,name\n8,8,8,{name}\n".encode(encoding))[0].name == name
+
+
+@pytest.mark.parametrize("heading", ["B", "batch", "batch_count"])
+def test_a_batch_count(read, heading):
+    assert read(f"{heading},M,N,K\n12, 3, 96, 256") == [Workload(3, 96, 256, batch=12)]

@@ -8,8 +8,9 @@ import pytest
 
 import te_runtime as ter
 from te_runtime.benchmark import collective, suite
-from te_runtime.benchmark.grid import Grid, workloads
+from te_runtime.benchmark.grid import Grid
 from te_runtime.benchmark.problems import Dense
+from te_runtime.benchmark.sources import workloads
 from te_runtime.benchmark.sweeps import SaveWarning
 from tests.benchmark.support import quick_sweep
 from tests.fresh_process import run_python
@@ -173,8 +174,11 @@ def test_a_folder_that_goes_away_loses_nothing(monkeypatch, tmp_path):
         ({"model": "config.json"}, "either shapes or model"),
         ({"dtypes": "int8"}, "'int8'; choose from"),
         ({"dtypes": "bf16", "scalings": "mxfp8"}, "scaling mxfp8 applies to no product"),
-        ({"groups": 2, "epilogues": "gelu"}, "epilogue gelu applies to no product"),
-        ({"passes": "wgrad"}, "pass wgrad applies to no product"),
+        (
+            {"groups": 2, "passes": "wgrad", "epilogues": "gelu"},
+            "epilogue gelu applies to no product",
+        ),
+        ({"passes": "wgrad", "layouts": "TT"}, "pass wgrad applies to no product"),
         ({"ranks": 2}, "needs collectives"),
         ({"peers": "cutlass"}, "choose from xla, torch"),
         ({"rounds": 0}, "rounds is 0"),

@@ -96,7 +96,10 @@ def test_bench_reports_a_wrong_result(capsys, monkeypatch):
     [
         ("bench 1 2", "M, N and K"),
         ("explain 1 2 0", "positive integer"),
-        ("explain 1 2 3 --pass wgrad", "need --groups"),
+        ("explain 1 2 3 --implementation hopper", "need --groups"),
+        ("explain 1 2 3 4 5 6", "give one of"),
+        ("shapes", "--shapes or --model"),
+        ("tune --model c.json", "needs --tokens"),
         ("bench --groups 2 --layout TN", "--pass"),
         ("bench 1 2 3 --shapes s.csv", "only one of"),
         ("bench --model config.json", "needs --tokens"),

@@ -91,3 +91,39 @@ def test_a_bad_file_is_one_line(capsys, command, message):
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
+
+
+def test_shapes_lists_and_saves_without_timing(capsys, monkeypatch):
+    monkeypatch.delattr(suite, "measure")
+    assert main(["shapes", "--shapes=shapes.csv", "--json", "--save=copy.csv"]) == 0
+    up, down = json.loads(capsys.readouterr().out)["rows"]
+    assert up.items() >= {"name": "up", "m": 16, "n": 32, "k": 48, "dtype": "e4m3"}.items()
+    assert down.items() >= {"count": 1, "batch": 1, "groups": None, "layout": "TN"}.items()
+    assert [it.dtype for it in ter.Calls.load("copy.csv")] == ["e4m3", "bf16"]
+
+
+def test_shapes_explain_and_tune_take_a_model(capsys, monkeypatch, tmp_path):
+    config = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 64, "n_layer": 3}
+    config |= {"num_experts": 4, "num_experts_per_tok": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("te_runtime.benchmark.tuning.gpu_refusal", lambda: None)
+    found = {}
+    for command in ("shapes", "explain", "tune"):
+        with ter.options(arch="sm_90"):
+            assert main([command, "--model=.", "--tokens=8", "--ep=2", "--json"]) == 0
+        found[command] = json.loads(capsys.readouterr().out)["rows"][-1]
+    assert found["shapes"].items() >= {"m": 16, "k": 64, "groups": 2, "count": 3}.items()
+    assert found["explain"]["spec"] and found["explain"]["name"] == "experts_down"
+    assert found["tune"]["form"] == "forward, 2 groups"
+
+
+def test_explain_goes_on_after_a_product_that_fails(capsys):
+    assert main(["explain", "--shapes=shapes.csv", "--arch=sm_80"]) == 1
+    failed, planned = capsys.readouterr().out.split("\n\ndown")
+    assert "FAILED: sm_80 has no FP8" in failed and "cuBLASLt" in planned
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"te-runtime {ter.__version__}\n"

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from te_runtime.benchmark.graphs import Timed, host_bytes
+from te_runtime.benchmark.mixture import Mixture
 from te_runtime.benchmark.peers.task import Entry, Task
-from te_runtime.benchmark.problems import Dense, Grouped
+from te_runtime.benchmark.problems import Grouped, Problem
+from te_runtime.core.activations import GATED
 from te_runtime.core.aliases import Array
-from te_runtime.core.dtypes import WIDE, HostArray
+from te_runtime.core.dtypes import WIDE, DType, HostArray, common_dtype
 from te_runtime.core.errors import UnsupportedError
-from te_runtime.core.options import current_options
 from te_runtime.core.scaling import ScalingMode
 
 _FP8_CALL = "$f8"  # in the name of cuBLASLt's FP8 custom call
@@ -45,18 +46,21 @@ def prepare(task: Task) -> tuple[Entry, HostArray]:
     product = _product(task)  # JAX's caches may outlive the row, so this holds none of its arrays
     lowered = jax.jit(lambda sets: [product(**it) for it in sets]).lower(sets)
     program = lowered.compile(_GPU_OPTIONS if task.device else None)
-    if task.device and task.problem.dtype.is_fp8 and _FP8_CALL not in program.as_text():
+    if task.device and task.is_fp8 and _FP8_CALL not in program.as_text():
         raise UnsupportedError("it did not compile this product to cuBLASLt's FP8 GEMM")
     _require_room(program, device)
     call = partial(program, sets)
-    out = np.asarray(call()[0])
+    out = np.asarray(call()[0][0])
     host_seconds = min(_dispatch_seconds(call) for _ in range(5)) if task.device else 0.0
     return Entry(Timed(call, len(sets)), host_seconds), out
 
 
 def _require_same_product(task: Task) -> None:
     problem = task.problem
-    if isinstance(problem, Grouped) and problem.dtype not in WIDE:
+    task.require_comparable()
+    if problem.math_dtype in WIDE or isinstance(problem, Mixture):
+        return
+    if isinstance(problem, Grouped):
         raise UnsupportedError("ragged_dot takes no quantized groups")
     if not (problem.scaling.is_per_tensor or problem.scaling is ScalingMode.ROWWISE):
         raise UnsupportedError("dot_general takes no block scales")
@@ -88,7 +92,7 @@ def _dispatch_seconds(call: Callable[[], Any]) -> float:
     start = time.perf_counter()
     results = call()
     seconds = time.perf_counter() - start
-    results[-1].block_until_ready()
+    results[-1][0].block_until_ready()
     return seconds
 
 
@@ -97,38 +101,80 @@ def _product(task: Task) -> Callable[..., Any]:
 
     problem = task.problem
     # XLA reads the default precision as fast accumulation for FP8, and as TF32 for float32.
-    tf32 = current_options().tf32
-    fast = problem.fast_accum if problem.dtype.is_fp8 else tf32 or problem.dtype.size < 4
+    is_f32 = problem.math_dtype is DType.F32
+    fast = problem.fast_accum if task.is_fp8 else problem.uses_tf32 or not is_f32
     options = {
         "precision": lax.Precision.DEFAULT if fast else lax.Precision.HIGHEST,
-        "preferred_element_type": problem.out_dtype.numpy,
+        "preferred_element_type": common_dtype([problem.out_dtype], DType.F32).numpy,
     }
-    if isinstance(problem, Grouped):
-        return partial(_grouped, problem, options)
-    assert isinstance(problem, Dense)
-    return partial(_dense, problem, options)
+    if isinstance(problem, Mixture):
+        return partial(_mixture, problem, options)
+    return partial(_grouped if isinstance(problem, Grouped) else _dense, problem, options)
 
 
-def _dense(problem: Dense, options: dict[str, Any], lhs: Array, rhs: Array, **rest: Array) -> Array:
+def _dense(problem: Any, options: dict[str, Any], lhs: Array, rhs: Array, **rest: Array) -> Any:
     """Scaling comes after the product: XLA runs the form that dequantizes first in bf16."""
     import jax
 
-    out = jax.lax.dot_general(lhs, rhs, (problem.contracting_dims, ((), ())), **options)
-    if problem.is_quantized:
-        rows, columns = ((), ()) if problem.scaling.is_per_tensor else ((-1, 1), (1, -1))
-        scale = rest["lhs_scale"].reshape(rows) * rest["rhs_scale"].reshape(columns)
+    out = jax.lax.dot_general(lhs, rhs, (problem.contracting_dims, problem.batch_dims), **options)
+    if "lhs_scale" in rest:
+        stack = out.shape[:-2]
+        by_row = (*stack, -1, 1), (*stack, 1, -1)
+        rows, columns = ((), ()) if problem.scaling.is_per_tensor else by_row
+        scale = rest.pop("lhs_scale").reshape(rows) * rest.pop("rhs_scale").reshape(columns)
         out = out * scale.astype(out.dtype)
-    if problem.has_bias:
-        out = out + rest["bias"]
-    return getattr(jax.nn, problem.activation)(out) if problem.activation else out
+    return _finished(problem, out, **rest)
 
 
-def _grouped(problem: Grouped, options: dict[str, Any], sizes: Array, **arrays: Array) -> Array:
+def _grouped(
+    problem: Any, options: dict[str, Any], lhs: Array, rhs: Array, sizes: Array, **terms: Array
+) -> Any:
     import jax
 
-    contracted, ragged, groups = _RAGGED[problem.layer_pass]
+    contracted, ragged, groups = _RAGGED["dgrad" if problem.transposes_rhs else problem.layer_pass]
     numbers = jax.lax.RaggedDotDimensionNumbers((contracted, ((), ())), ragged, groups)
-    out = jax.lax.ragged_dot_general(arrays["lhs"], arrays["rhs"], sizes, numbers, **options)
-    if not problem.has_bias:
-        return out
-    return out + jax.numpy.repeat(arrays["bias"], sizes, axis=0, total_repeat_length=problem.m)
+    out = jax.lax.ragged_dot_general(lhs, rhs, sizes, numbers, **options)
+    if problem.has_bias:
+        terms["bias"] = jax.numpy.repeat(terms["bias"], sizes, 0, total_repeat_length=problem.m)
+    return _finished(problem, out, **terms)
+
+
+def _mixture(problem: Mixture, options: dict[str, Any], x: Array, **arrays: Array) -> list[Array]:
+    """Sort the tokens by expert, multiply twice, and bring them back."""
+    import jax
+    import jax.numpy as jnp
+
+    experts, weights = arrays["experts"].ravel(), arrays["weights"]
+    order, sizes = jnp.argsort(experts), jnp.bincount(experts, length=problem.groups)
+    rows = jax.lax.ragged_dot(x[order // problem.top_k], arrays["kernel_1"], sizes, **options)
+    rows = _activated(problem.activation, rows)
+    rows = jax.lax.ragged_dot(rows, arrays["kernel_2"], sizes, **options)
+    rows = rows[jnp.argsort(order)].reshape(*weights.shape, -1)
+    return [(rows * weights[..., None]).sum(1).astype(x.dtype)]
+
+
+def _finished(problem: Problem, out: Array, aux: Array = None, **added: Array) -> list[Array]:
+    """The result, and the pre-activation if that is one too."""
+    import jax
+
+    out, dtype = sum(added.values(), out), problem.out_dtype
+    if aux is None:
+        y = _activated(problem.activation, out)
+    else:
+        (y,) = jax.vjp(partial(_activated, str(problem.activation)[1:]), aux)[1](out)
+    y = y.clip(-dtype.max, dtype.max).astype(dtype.numpy) if dtype.is_fp8 else y
+    return [y, *[out] * problem.terms.aux]
+
+
+def _activated(name: str | None, x: Array) -> Array:
+    import jax
+
+    if name in GATED:
+        gate, up = jax.numpy.split(x, 2, axis=-1)
+        return _activated(GATED[name], gate) * up
+    others: dict[str, Any] = {
+        "gelu_erf": partial(jax.nn.gelu, approximate=False),
+        "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+        "squared_relu": lambda x: jax.nn.relu(x) ** 2,
+    }
+    return (others.get(name) or getattr(jax.nn, name))(x) if name else x
