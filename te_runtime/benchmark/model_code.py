@@ -55,7 +55,11 @@ def _quiet_and_local() -> Iterator[None]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        with mock.patch.dict(os.environ, USE_HUB_KERNELS="NO"), warnings.catch_warnings():
+        with (
+            mock.patch.dict(os.environ, USE_HUB_KERNELS="NO"),
+            mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
+            warnings.catch_warnings(),
+        ):
             warnings.simplefilter("ignore")
             yield
     finally:
@@ -70,6 +74,8 @@ def _built(settings: dict[str, Any]) -> Any:
         config = transformers.AutoConfig.from_pretrained(folder, **local)
     mappings = [getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in _HEADS]
     mappings = mappings[2:] + mappings[:2] if config.is_encoder_decoder else mappings
+    if not config.is_encoder_decoder and type(text := config.get_text_config()) in mappings[0]:
+        config = text  # a multimodal model's other towers are left out
     offered = [it[type(config)] for it in mappings if type(config) in it]
     if not offered:
         raise NeedsCodeError(f"{config.model_type!r} is no language model")
@@ -96,7 +102,7 @@ class _Weights(Dispatched):
         ids = torch.zeros(1, _TOKENS, dtype=torch.long)
         decoder = {"decoder_input_ids": ids} if self._model.config.is_encoder_decoder else {}
         with torch.no_grad(), self:
-            self._model(input_ids=ids, **decoder)
+            self._model(input_ids=ids, attention_mask=torch.ones_like(ids), **decoder)
         return [layer._replace(count=number) for layer, number in self._found.items()]
 
     def _enter(self, name: str, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -138,6 +144,8 @@ class _Weights(Dispatched):
             rows, batch = rows * batch, 1
         if rows % _TOKENS:
             raise NeedsCodeError(f"the rows of its {name} are no multiple of the tokens")
+        if experts and batch > 1:
+            raise NeedsCodeError(f"its {name} has batches within each expert")
         per_token = rows // _TOKENS * top_k
         self._found[Layer(name, n, k, experts, per_token, batch=batch if batch > 1 else None)] += 1
 

@@ -130,7 +130,7 @@ class _Model:
 
     def _depths(self) -> tuple[int, int]:
         """How many blocks there are, or 0 if the config does not say; and how many cross-attend."""
-        depth = min(self._optional(*_DEPTH), _MOST_LAYERS + 1)
+        depth = self._optional(*_DEPTH) or len(self._config.get("mlp_layer_types") or ())
         depth = depth and count(depth, "the number of layers", _MOST_LAYERS)
         if self._config.get("is_encoder_decoder"):
             decoder = self._optional("num_decoder_layers") or depth

@@ -57,6 +57,8 @@ _PLAIN = re.compile(r"\+?(0|[1-9][0-9]{0,17})(?:[.,](?:0{1,2}|0{4,})|(?<=[0-9]{4
 _GROUPED = re.compile(r"\+?([1-9][0-9]{0,2}([, _'\u2019])[0-9]{3}(?:\2[0-9]{3}){0,4})(?:\.0+)?")
 _EXPONENT = re.compile(r"([1-9])[.,]([0-9]{1,17})[eE]\+?([0-9]{1,2})")
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
+# Not a spreadsheet's error, such as #REF!, whose row would silently go missing.
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)|```")
 _OPERAND = "([abcdxw]|lhs|rhs|in|input|out|output|weights?)"
 _MEASUREMENT = re.compile(r"time|latency|flops|throughput|per.?batch|(\b|_)[mun]s\b")
 # A pattern for the heading's letters, what such a column gives, and cells that change nothing.
@@ -213,7 +215,7 @@ class _Table:
             return False
         is_label = self._header[0] == "name" or self._header[0] not in _COLUMNS
         is_name = is_label and any(cells[1:]) and not cells[0].startswith("# ")
-        return is_name or not cells[0].startswith("#")
+        return is_name or not _COMMENT.match(cells[0])
 
     def workload(self, line: int, cells: list[str]) -> Workload:
         for index in range(len(self._header), len(cells)):

@@ -66,7 +66,8 @@ def test_our_call_to_cublaslt_is_the_one_in_the_log(load, transa, transb):
     with ter.options(arch="sm_90"):
         (step,) = case.problem.plan(*case.problem.shapes).steps
     made = step.descriptor
-    assert [[made[it][key] for key in ("rows", "cols", "ld")] for it in "ABD"] == [
+    assert (made["TRANSA"], made["TRANSB"]) == (transa, transb)
+    assert [[made[it][key] for key in ("ROWS", "COLS", "LD")] for it in "ABD"] == [
         [*a],
         [*b],
         [48, 32, 56],
@@ -132,6 +133,7 @@ def test_a_row_major_result_of_cutlass_swaps_nothing(load):
         (call(a=(64, 48, 8)), "leading dimension is 8"),
         (call().replace("Trace", "Api"), "CUBLASLT_LOG_LEVEL=2"),
         (TUNABLE + "GemmTunableOp_Half_TN,tn_48_32_64_ld_6", "line 3.*cut short"),
+        (TUNABLE + "GemmTunableOp_Half_TN,tn_48_32_6", "line 3.*cut short"),
         (TUNABLE.replace("BFloat16", "double"), "line 2: the type is 'double'"),
         (CUTLASS + "1,CUTLASS,gemm,it", "line 2: it has 4 cells under 14"),
         (SAME["cutlass"].replace(",gemm,", ",conv2d,"), "line 4: the operation is 'conv2d'"),

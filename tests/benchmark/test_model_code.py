@@ -61,6 +61,19 @@ def test_remote_code_is_never_run(rows, tmp_path):
     assert rows(NEXT | remote | {"attn_implementation": "some/kernel"}) == rows(NEXT)
 
 
+def test_the_hub_is_out_of_reach_while_a_model_is_built(rows, monkeypatch):
+    from huggingface_hub import is_offline_mode
+
+    from te_runtime.benchmark import model_code
+
+    before, during, build = is_offline_mode(), [], model_code._built
+    monkeypatch.setattr(
+        model_code, "_built", lambda it: during.append(is_offline_mode()) or build(it)
+    )
+    rows(NEXT)
+    assert (during, is_offline_mode()) == ([True], before)
+
+
 @pytest.mark.parametrize(
     "config",
     [

@@ -61,6 +61,7 @@ def test_a_saved_file_reads_as_a_clean_one(read, form):
         ("m,n,k,top_k\n8,8,8,2\n", "column 4: top_k .* needs groups"),
         ("m,n,k,strides\n8,8,8,16\n", "column 4: strides is '16'"),
         ("m,n,k,epilogue\n8,8,8,tanh\n", "column 4: epilogue is 'tanh'"),
+        ("m,n,k\n8,8,8\n#REF!,8,8\n", "line 3, column 1: m is '#REF!'"),
         ("m,n,k,M\n8,8,8,8\n", "line 1, column 4: m is in the header twice"),
         ("m,n,k,dtpye\n8,8,8,f16\n", "line 1, column 4: 'dtpye'.*dtype"),
         ('m,n,k,name\n8,8,8,"a\n9,9,9,b\n', "line 2, column 4: a quote is not closed"),

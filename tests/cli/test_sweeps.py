@@ -120,7 +120,7 @@ def test_shapes_explain_and_tune_take_a_model(capsys, monkeypatch, tmp_path):
 def test_explain_goes_on_after_a_product_that_fails(capsys):
     assert main(["explain", "--shapes=shapes.csv", "--arch=sm_80"]) == 1
     failed, planned = capsys.readouterr().out.split("\n\ndown")
-    assert "FAILED: sm_80 has no FP8" in failed and "cuBLASLt" in planned
+    assert "FAILED: sm_80 has no FP8" in failed and "gemm for sm_80" in planned
 
 
 def test_version(capsys):

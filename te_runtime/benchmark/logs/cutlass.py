@@ -10,7 +10,7 @@ from te_runtime.core.dtypes import DType
 from te_runtime.core.errors import UnsupportedError
 from te_runtime.core.scaling import ScalingMode
 
-START = re.compile(r"Provider\W+OperationKind\W+Operation\b", re.IGNORECASE)
+START = re.compile(r"\bOperationKind\b", re.IGNORECASE)
 COUNTS = False
 EMPTY = "run the profiler with --operation=gemm"
 
@@ -29,7 +29,7 @@ def reader(first: str) -> Callable[[str], list[Workload]]:
         cells = [cell.lower() for cell in cells_of(line, delimiter)]
         if "operationkind" in cells:
             header[:] = cells
-        elif sum(map(bool, cells)) > 1 and not cells[0].startswith("#"):
+        elif sum(map(bool, cells)) > 1 and not cells[0].startswith("# "):
             if len(cells) < len(header) or any(cells[len(header) :]):
                 raise ValueError(f"it has {len(cells)} cells under {len(header)} columns")
             return [_product(dict(zip(header, cells, strict=False)))]

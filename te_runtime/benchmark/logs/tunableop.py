@@ -30,9 +30,11 @@ def reader(first: str) -> Callable[[str], list[Workload]]:
 
 
 def _products(delimiter: str, line: str) -> list[Workload]:
-    operation, signature, *_ = *cells_of(line, delimiter), "", ""
-    if not (operation or signature) or operation.startswith(("Validator", "#", "\x1a")):
+    operation, signature, solution, *_ = *cells_of(line, delimiter), "", "", ""
+    if not (operation or signature) or operation.startswith(("Validator", "#", "```", "\x1a")):
         return []
+    if signature and not solution and "_ld_" not in signature:  # old results have no ld
+        raise ValueError(f"{signature!r:.60} has no leading dimensions, so it may be cut short")
     return [_product(operation, signature)]
 
 
