@@ -102,7 +102,7 @@ class _Weights(Dispatched):
         ids = torch.zeros(1, _TOKENS, dtype=torch.long)
         decoder = {"decoder_input_ids": ids} if self._model.config.is_encoder_decoder else {}
         with torch.no_grad(), self:
-            self._model(input_ids=ids, attention_mask=torch.ones_like(ids), **decoder)
+            self._model(input_ids=ids, **decoder)
         return [layer._replace(count=number) for layer, number in self._found.items()]
 
     def _enter(self, name: str, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
