@@ -207,11 +207,12 @@ class CudaExecutable:
             self._tensor_maps(item) if isinstance(item, TensorMaps) else store([*self._words(item)])
             for item in launch.arguments
         ]
-        attributes = store(words_of(driver.PDL_ATTRIBUTE)) if launch.pdl else 0
+        pdl = launch.pdl and self.program.arch.capability >= 90
+        attributes = store(words_of(driver.PDL_ATTRIBUTE)) if pdl else 0
         config = driver.LaunchConfig(
             (launch.blocks, 1, 1), (launch.threads, 1, 1), launch.shared_bytes
         )
-        config.numAttrs = int(launch.pdl)
+        config.numAttrs = int(pdl)
         words = words_of(config, hStream=self._stream, attrs=attributes)
         function = self.device.function(launch)
         self._call(driver.library, "cuLaunchKernelEx", store(words), function, store(cells), 0)

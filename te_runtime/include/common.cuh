@@ -136,6 +136,12 @@ __device__ __forceinline__ void let_next_kernel_start() {
 #endif
 }
 
+// Both, at the start of a short kernel in a chain of them.
+__device__ __forceinline__ void join_chain() {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+}
+
 // ---- Packs of eight elements, the unit of vector access ----------------------------------------
 
 constexpr int kPack = 8;

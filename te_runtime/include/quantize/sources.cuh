@@ -170,7 +170,7 @@ struct Dequantized {
 template <class T, class Q, class Stored, class Zero, bool kNibbles, bool kByElement>
 struct Groupwise {
   using Element = T;
-  static constexpr int kInputs = 2;
+  static constexpr int kInputs = 1 + kByElement;
   Matrix<Q> codes;
   Matrix<Stored> scales;
   Matrix<Zero> zero_points;
@@ -183,8 +183,6 @@ struct Groupwise {
   }
 
   __device__ __forceinline__ void make(const Tile& tile, Patch<T>& patch) const {
-    Patch<Q> packs;
-    load_codes<kNibbles>(tile, codes, packs);
     u32 block[kByElement ? kPack : 1];
 #pragma unroll
     for (int e = 0; e < (kByElement ? kPack : 1); ++e) {
@@ -192,25 +190,25 @@ struct Groupwise {
       const bool indexed = kByElement && group_index && e < tile.count(0);
       block[e] = indexed ? group_index[column] : column / group_size;
     }
-    float2 of_rows[kPack];
+    Stored scale[kPack] = {};
+    Zero zero[kPack] = {};
+    const auto look_up = [&](int i, u32 block) {
+      scale[i] = *scales.at(0, tile.row(i), block);
+      if (zero_points.data) zero[i] = *zero_points.at(0, tile.row(i), block);
+    };
 #pragma unroll
-    for (int i = 0; i < kPack * !kByElement; ++i)
-      of_rows[i] = look_up(tile.row(i), block[0], tile.count(i) > 0);
+    for (int i = 0; i < kPack; ++i)
+      if (!kByElement && tile.count(i) > 0) look_up(i, block[0]);
+    Patch<Q> packs;
+    load_codes<kNibbles>(tile, codes, packs);
     compute(patch, [&](int i, int e) {
-      const bool exists = e < tile.count(i);
-      const float2 own = kByElement ? look_up(tile.row(i), block[e * kByElement], exists) : of_rows[i];
-      return exists ? (float(Q(packs[i].words[e / 4] >> e % 4 * 8)) - own.y) * own.x : 0.0f;
+      if constexpr (kByElement) {
+        if (e >= tile.count(i)) return 0.0f;
+        if (block[e] >= blocks) return __uint_as_float(0x7fffffffu);  // the index names no block
+        look_up(i, block[e]);
+      }
+      const float middle = zero_points.data ? to_float(zero[i]) : float(default_zero);
+      return (float(Q(packs[i].words[e / 4] >> e % 4 * 8)) - middle) * to_float(scale[i]);
     });
-  }
-
- private:
-  // The scale and the zero point. An index that names no block gives NaN. With no branch here, the
-  // loads of all rows travel together.
-  __device__ __forceinline__ float2 look_up(i64 row, u32 block, bool exists) const {
-    exists &= block < blocks;
-    const Stored scale = *scales.at(0, row * exists, block * exists);
-    const Zero zero = zero_points.data ? *zero_points.at(0, row * exists, block * exists) : Zero{};
-    return {exists ? to_float(scale) : __uint_as_float(0x7fffffffu),
-            zero_points.data ? to_float(zero) : float(default_zero)};
   }
 };

@@ -25,7 +25,9 @@ struct Config : Parameters {
   static constexpr int kScaleWarps = kHasWeightScales ? 2 : kFp8 + P::kBlockScales;
   static constexpr int kGatherWarps = P::kGathersLhs ? 1 : 2 * P::kGathersRhs;  // and lhs's relay
   static_assert(!(kFp8 && kGathers), "scales and gathered rows need the same two warps");
-  static constexpr int kRegisters = (1 << 16) / (P::kBound * P::kBlocksPerSm) / 8 * 8;  // at first
+  // Registers are shared out as among kBoundThreads, so that a small kernel's block may fit beside.
+  static constexpr int kBoundThreads = P::kLeavesRoom ? 512 : kThreads;
+  static constexpr int kRegisters = (1 << 16) / kBoundThreads / 8 * 8;
   static constexpr int kConsumerRegisters = kRegisters + (kRegisters - P::kProducerRegisters) / 2;
   static constexpr int kAtoms = P::kPingPong ? 2 : 1;  // accumulators in a warpgroup
   static constexpr int kWarpsPerTile = kConsumers / kAtoms * 4;

@@ -38,10 +38,10 @@ class DecodingMainloop {
     for (WorkTile work; (work = consumer_.next_tile()).rows;) {
       const Part part = {0, index_ * kMmaWidth >> (Config::kPairing != Pairing::kNone), work.rows};
       store_.prepare(work, part);
-      LineScales last = {};
-      for (int h = 0; h < 2 && work.origin >= 0; ++h) {
+      LineScales last = {{1.0f, 1.0f}};
+      for (int h = 0; h < 2 && Config::kHasFactors && work.origin >= 0; ++h) {
         const int row = weight_row<Config>(work, line() + 8 * h, columns);
-        last.values[h] = factors.first(work.group, 0)[factors.offset(row)];
+        last.values[h] = factors.values.at(work.group, 0, 0)[factors.offset(row)];
       }
       PromotedAccumulator promoted;
       with_multiple<Config::kGranularity, Config::kTileRows>(
@@ -142,7 +142,8 @@ class DecodingMainloop {
           if (i % 4 < Config::kLookUps) pair = shared_.weights.table.pair(words[i], lane_);
         }
         if constexpr (Config::kBlockScales && !kPromotes)
-          pair = Config::kWideScales ? P::fma(pair, own(0), P::mul(pair, own(1))) : P::mul(pair, own(0));
+          pair = Config::kWideScales ? P::fma(pair, own(0), P::mul(pair, own(1)))
+                                     : P::mul(pair, own(0));
         asm volatile("" : "+r"(pair));  // or the compiler would decode after the wait
         fragments[i / 2][i % 2 * 2 + h] = pair;
       }

@@ -21,22 +21,40 @@ class DirectStore {
   __device__ __forceinline__ void take(ValuesOf values_of, const WorkTile& work, Part part) {
     const auto values = values_of(Constant<0>{});
     const auto group = epilogue_.of(work.group);
-    const i64 split = u32(work.first_k) / u32(extents_.split_k) * extents_.split_stride;
-    const int row = Accumulator::n(0, 0), column = work.column + part.column + Accumulator::m(0);
-    auto* first = epilogue_.out.at(max(work.group, 0), work.row + row, column) + split;
-    unrolled<Config::kTileRows / 2>([&](auto index) {
-      constexpr int i = decltype(index)::value, kDown = i / 4 * 8 + i % 2, kAcross = i / 2 % 2 * 8;
-      float value = values.template value<i>();
-      if (row + kDown >= work.rows || column + kAcross >= extents_.n) return;
-      value = Config::kAddsTerms ? group.value(work.row + row + kDown, column + kAcross, value)
-                                 : group.alpha * value;
-      first[kDown * epilogue_.out.row_stride + kAcross * epilogue_.out.column_stride] =
-          from_float<typename Config::Epilogue::Output>(value);
+    const auto& out = epilogue_.out;
+    const int row = work.row + Accumulator::n(0, 0), end = work.row + work.rows;
+    const int column = work.column + part.column + Accumulator::m(0);
+    Out* first = out.at(max(work.group, 0), row, column) + work.split * extents_.split_stride;
+    unrolled<Config::kTileRows / 8>([&](auto eight) {
+      constexpr int j = decltype(eight)::value;
+      if (8 * j >= work.rows) return;
+      unrolled<4>([&](auto index) {
+        constexpr int i = decltype(index)::value, kDown = 8 * j + i % 2, kAcross = i / 2 * 8;
+        const bool exists = row + kDown < end && column + kAcross < int(extents_.n);
+        const float product = values.template value<4 * j + i>();
+        const float value = Config::kAddsTerms && exists
+                                ? group.value(row + kDown, column + kAcross, product)
+                                : group.alpha * product;
+        store_if(exists, first + kDown * out.row_stride + kAcross * out.column_stride, value);
+      });
     });
     __syncwarp();  // or the main loop would lose its uniform registers
   }
 
  private:
+  using Out = typename Config::Epilogue::Output;
+
+  // With a predicate, where the compiler would branch.
+  __device__ __forceinline__ static void store_if(bool exists, Out* to, float value) {
+    u32 bits = __float_as_uint(value);
+    if constexpr (sizeof(Out) == 2) bits = round_pair<Out>(value, 0.0f);
+    asm volatile(
+        "{ .reg .pred exists; setp.ne.u32 exists, %0, 0; @exists st.global.u%3 [%1], %2; }" ::"r"(
+            u32(exists)),
+        "l"(to), "r"(bits), "n"(8 * sizeof(Out))
+        : "memory");
+  }
+
   const typename Config::Epilogue& epilogue_;
   const Extents& extents_;
 };

@@ -6,8 +6,8 @@ template <class Config>
 class Producer {
  public:
   __device__ __forceinline__ Producer(Shared<Config>& shared, const typename Config::LhsMaps& lhs,
-                                      const TensorMap& rhs, int columns)
-      : shared_(shared), lhs_(lhs), rhs_(rhs), rank_(rank_in_cluster()), columns_(columns) {}
+                                      const TensorMap& rhs, const Extents& extents)
+      : shared_(shared), lhs_(lhs), rhs_(rhs), extents_(extents), rank_(rank_in_cluster()) {}
 
   __device__ __forceinline__ void run() {
     typename Config::Queue::State in_queue;
@@ -16,7 +16,8 @@ class Producer {
       const int rows = Config::lhs_lines(work), k_blocks = Config::k_blocks(work);
       // A shifted K's blocks line up with the group's end. What the first has too much lies below
       // zero, where TMA gives zeros in place of the previous group.
-      int k = Config::kShiftedK ? work.k - k_blocks * Config::kBlockK : work.first_k;
+      int k = Config::kShiftedK ? work.k - k_blocks * Config::kBlockK : 0;
+      if constexpr (Config::kDecodes) k = extents_.first_k(work);
       if constexpr (Config::kPaddedK) {
         k = max(work.origin, 0) + (k_blocks - 1) * Config::kBlockK;
         work.group = work.origin = min(work.origin, 0);
@@ -37,8 +38,9 @@ class Producer {
 
   // Brings the start of a tile's rhs into the L2 cache, which is safe while it is still written.
   __device__ __forceinline__ void prefetch(const WorkTile& work) const {
-    for (int k = 0; k < min(work.k, Config::kAhead); k += Config::kBlockK)
-      for_each_rhs_box(work, work.first_k + k, [&](int, int3 at) { rhs_.prefetch(at); });
+    constexpr int kBytes = 512, kLength = kBytes / Config::kRhsLineBytes * Config::kBlockK;
+    for (int k = 0; k < min(work.k, kLength); k += Config::kBlockK)
+      for_each_rhs_box(work, extents_.first_k(work) + k, [&](int, int3 at) { rhs_.prefetch(at); });
   }
 
  private:
@@ -56,7 +58,7 @@ class Producer {
     if constexpr (Config::kDecodes) k /= Config::kBlockK / Config::kRhsLineBytes;  // in bytes
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
-      const int column = first_column<Config>(work, box, columns_);
+      const int column = first_column<Config>(work, box, extents_.n);
       const int3 at = Config::kRhsKMajor
                           ? int3{k, column, work.group}
                           : int3{column, k, Config::kShiftedK ? work.origin : work.group};
@@ -90,21 +92,22 @@ class Producer {
   Shared<Config>& shared_;
   const typename Config::LhsMaps& lhs_;
   const TensorMap& rhs_;
-  const int rank_, columns_;
+  const Extents& extents_;
+  const int rank_;
 };
 
 // By each of two warps, which take the stages in turn.
 template <class Config>
 __device__ __forceinline__ void load_weight_scales(Shared<Config>& shared,
                                                    const typename Config::RhsScales& scales,
-                                                   int columns, u32 turn) {
+                                                   const Extents& extents, u32 turn) {
   typename Config::Queue::State in_queue;
   PipelineState<Config::kStages> at;
   for (WorkTile work; (work = shared.queue.pop_in_warp(in_queue)).rows;) {
 #pragma unroll 1
     for (int k = 0; k < work.k; k += Config::kBlockK, at.advance()) {
       if (turn++ % 2) continue;
-      StageScales<Config>::load(scales, work, columns, k, [&]() -> StageScales<Config>& {
+      StageScales<Config>::load(scales, work, extents, k, [&]() -> StageScales<Config>& {
         shared.pipeline.wait_empty(at);
         return shared.weights.scales[at.slot];
       });

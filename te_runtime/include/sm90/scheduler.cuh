@@ -4,18 +4,22 @@
 #include "groups.cuh"
 #include "sm90/wgmma.cuh"
 
-struct Extents {
-  i64 m, n, k;
-  i64 raster_group;                   // how many row tiles are visited together, column by column
-  i64 splits, split_k, split_stride;  // K's parts, their length, and that of their partial sums
-};
-
 // A cluster's tile. One with no rows ends the kernel.
 struct alignas(16) WorkTile {
   i32 group, row, rows, column;
   i32 origin, k;  // where lhs's matrix or a ragged K starts, and how much is summed
   i32 number;     // among all groups' row tiles
-  i32 first_k;    // of a split K's part
+  i32 split;      // which of K's parts
+};
+
+struct Extents {
+  i64 m, n, k;
+  i64 raster_group;                   // how many row tiles are visited together, column by column
+  i64 splits, split_k, split_stride;  // K's parts, their length, and that of their partial sums
+
+  __device__ __forceinline__ int first_k(const WorkTile& work) const {
+    return work.split * int(split_k);
+  }
 };
 
 // A group's tiles have a multiple of Config::kGranularity rows, except for the last.
@@ -32,8 +36,8 @@ struct Scheduler {
         counter ? atomicAdd(counter, 1) : (turn * gridDim.x + blockIdx.x) / Config::kClusterSize;
     if constexpr (!Config::kDecodes) return tile(number);
     WorkTile work = tile(number / u32(extents.splits));
-    work.first_k = number % u32(extents.splits) * extents.split_k;
-    if (work.origin >= 0) work.k = min(extents.split_k, extents.k - work.first_k);
+    work.split = number % u32(extents.splits);
+    if (work.origin >= 0) work.k = min(extents.split_k, extents.k - extents.first_k(work));
     return work;
   }
 
@@ -107,7 +111,7 @@ class WorkQueue {
     // An arrival in another block can overtake reads that queue behind global loads, and the slot
     // would be refilled under them. This is always true, but makes it wait for every word.
     const bool has_arrived = ((work.group + 1) | work.row | work.rows | work.column |
-                              (work.origin + 1) | work.k | work.number | work.first_k) >= 0;
+                              (work.origin + 1) | work.k | work.number | work.split) >= 0;
     __syncwarp(lanes);
     if (threadIdx.x % 32 == 0 && has_arrived) pipeline_.empty[at.slot].arrive_in(0);
     work.column += rank_in_cluster() * kBlockColumns;
@@ -118,7 +122,7 @@ class WorkQueue {
   __device__ __forceinline__ WorkTile pop_in_warp(State& at) {
     const WorkTile w = pop(at, kAllLanes);
     return {uniform(w.group),  uniform(w.row), uniform(w.rows), uniform(w.column),
-            uniform(w.origin), uniform(w.k),   w.number,        w.first_k};
+            uniform(w.origin), uniform(w.k),   w.number,        w.split};
   }
 
  private:
@@ -132,7 +136,7 @@ class WorkQueue {
         "[%1];" ::"r"(address_in_block(&slots_[slot], block)),
         "r"(address_in_block(&pipeline_.full[slot], block)), "r"(work.group), "r"(work.row),
         "r"(work.rows), "r"(work.column), "r"(work.origin), "r"(work.k), "r"(work.number),
-        "r"(work.first_k)
+        "r"(work.split)
         : "memory");
   }
 

@@ -24,9 +24,10 @@ struct WeightScales {
 
   // By a warpgroup: brings a tile's first scales into the L2 cache.
   template <class Config>
-  __device__ __forceinline__ void prefetch(const WorkTile& work, int columns) const {
-    const int row = weight_row<Config>(work, threadIdx.x % 128, columns) >> Config::kScaleRowShift;
-    const Scale* first = scales.at(work.group, row, u32(work.first_k) / u32(block_length));
+  __device__ __forceinline__ void prefetch(const WorkTile& work, const Extents& extents) const {
+    const int row =
+        weight_row<Config>(work, threadIdx.x % 128, extents.n) >> Config::kScaleRowShift;
+    const Scale* first = scales.at(work.group, row, extents.first_k(work) / u32(block_length));
     asm volatile("prefetch.global.L2 [%0];" ::"l"(first));
   }
 };
@@ -45,18 +46,19 @@ struct alignas(16) StageScales {
   // values travel while `acquire` waits for a stage.
   template <class Acquire>
   __device__ __forceinline__ static void load(const typename Config::RhsScales& from,
-                                              const WorkTile& work, int columns, int k,
+                                              const WorkTile& work, const Extents& extents, int k,
                                               Acquire acquire) {
     constexpr int kLanes = kCount / kRun, kPairsAtOnce = 32 / kLanes;
     constexpr int kEach = kLinePairs / kPairsAtOnce;
     const int index = threadIdx.x % kLanes * kRun, first_pair = threadIdx.x % 32 / kLanes;
     k += index * Config::kScaleK;
     const auto fetch = [&](const auto& matrix, auto& runs) {
-      const auto* first = matrix.at(work.group, 0, u32(work.first_k + k) / u32(from.block_length));
+      const u32 block = (extents.first_k(work) + k) / u32(from.block_length);
+      const auto* first = matrix.at(work.group, 0, block);
 #pragma unroll
       for (int i = 0; i < 2 * kEach; ++i) {
         const int line = first_line_of(first_pair + i / 2 * kPairsAtOnce) + i % 2 * 8;
-        const u32 row = weight_row<Config>(work, line, columns) >> Config::kScaleRowShift;
+        const u32 row = weight_row<Config>(work, line, extents.n) >> Config::kScaleRowShift;
         runs[i / 2][i % 2] = read_run(first + row * matrix.row_stride);
       }
     };
@@ -68,7 +70,8 @@ struct alignas(16) StageScales {
     StageScales& to = acquire();
 #pragma unroll
     for (int i = 0; i < kEach * kRun; ++i)
-      to.put(first_pair + i / kRun * kPairsAtOnce, index, i % kRun, scales[i / kRun], zeros[i / kRun]);
+      to.put(first_pair + i / kRun * kPairsAtOnce, index, i % kRun, scales[i / kRun],
+             zeros[i / kRun]);
   }
 
  private:
@@ -78,7 +81,9 @@ struct alignas(16) StageScales {
   template <class T>
   __device__ __forceinline__ static u32 read_run(const T* from) {
     u32 bits;
-    asm volatile("ld.global.nc.L2::256B.u%2 %0, [%1];" : "=r"(bits) : "l"(from), "n"(8 * kRun * sizeof(T)));
+    asm volatile("ld.global.nc.L2::256B.u%2 %0, [%1];"
+                 : "=r"(bits)
+                 : "l"(from), "n"(8 * kRun * sizeof(T)));
     return bits;
   }
 
@@ -97,9 +102,11 @@ struct alignas(16) StageScales {
       const Pack<Lhs> rounded = {round_pair<Lhs>(scale(0), scale(1))};
       words[0][pair][index + e] = rounded.words[0];
       if constexpr (Config::kWideScales)
-        words[1][pair][index + e] = round_pair<Lhs>(scale(0) - rounded.get(0), scale(1) - rounded.get(1));
+        words[1][pair][index + e] =
+            round_pair<Lhs>(scale(0) - rounded.get(0), scale(1) - rounded.get(1));
     }
-    if constexpr (Config::kZeroPoints) words[kZeros][pair][index + e] = Decode::zeros_of(zero(0), zero(1));
+    if constexpr (Config::kZeroPoints)
+      words[kZeros][pair][index + e] = Decode::zeros_of(zero(0), zero(1));
   }
 };
 

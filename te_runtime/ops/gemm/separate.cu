@@ -6,7 +6,7 @@ constexpr int kTilePacks = 16;
 template <class Epilogue, int kTileRows>
 __global__ void __launch_bounds__(kEpilogueThreads)
     separate_epilogue(const __grid_constant__ Epilogue epilogue, GroupTable table, i64 columns) {
-  let_next_kernel_start();
+  let_next_kernel_start();  // early, since the next product then prefetches its weights
   wait_for_previous_kernel();
   const u32 across = ceil_div<i64>(columns, kTilePacks * kPack), tile = blockIdx.x / across;
   if (tile >= table.tiles()) return;

@@ -47,7 +47,7 @@ class SeparateEpilogue(Kernel):
             blocks=self.table.most_tiles(self.tile_rows) * ceil_div(columns, _TILE_COLUMNS),
             threads=_THREADS,
             arguments=(value, self.table.argument, columns),
-            pdl=arch.capability >= 90,
+            pdl=True,
             generated=text,
         )
 

@@ -8,6 +8,7 @@ template <class Unit>
 __global__ void __launch_bounds__(kThreads)
     gather_rows(Matrix<Unit> source, const i32* index, Matrix<Unit> target, i64 rows, i64 columns,
                 i64 down) {
+  join_chain();
   Unit values[kInFlight], *to[kInFlight];
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i) {

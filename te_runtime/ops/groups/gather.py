@@ -44,6 +44,7 @@ class GatherRows(Kernel):
             blocks=ceil_div(rows * columns, _THREADS * _IN_FLIGHT),
             threads=_THREADS,
             arguments=(matrix(self.source), self.index, matrix(self.target), rows, columns, down),
+            pdl=True,
         )
 
 

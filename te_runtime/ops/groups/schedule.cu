@@ -35,7 +35,7 @@ __device__ i64 clamp(i64 value, i64 most) { return min(max(value, 0ll), most); }
 __global__ void __launch_bounds__(kThreads)
     schedule(Integers sizes, i64 experts, Integers device_offset, i64 host_offset, i64 tile_rows,
              GroupTable table, u32* next_tile) {
-  let_next_kernel_start();
+  join_chain();
   const i64 groups = table.count - 2, extent = table.rows, tiles_per_group = table.tiles_each;
   const i64 offset = device_offset.data ? clamp(device_offset[0], experts - groups) : host_offset;
   const auto ragged_tiles = [&](i32 size) {

@@ -68,7 +68,7 @@ class Schedule(Kernel):
         sizes = integers_argument(self.sizes), self.sizes.size
         offset = integers_argument(on_device), 0 if on_device else self.offset
         arguments = (*sizes, *offset, self.tile_rows, self.table.argument, self.counter)
-        return Launch(_SOURCE, "schedule", 1, _THREADS, arguments)
+        return Launch(_SOURCE, "schedule", 1, _THREADS, arguments, pdl=True)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kInFlight = 8 / sizeof(T);
   const i64 packs = ceil_div<i64>(columns, kPack), n = i64(blockIdx.x) * kThreads + threadIdx.x;
   const i64 token = n / packs, column = (n - token * packs) * kPack, count = columns - column;
+  wait_for_previous_kernel();
   if (token >= tokens) return;
   float sums[kPack] = {};
 #pragma unroll 1

@@ -120,6 +120,7 @@ class CombineRows(Kernel):
             blocks=ceil_div(tokens * ceil_div(columns, _PACK), _THREADS),
             threads=_THREADS,
             arguments=(*inputs, matrix_argument(self.target), *self.places.shape, columns),
+            pdl=True,
         )
 
 

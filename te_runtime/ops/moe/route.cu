@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   constexpr bool kBiased = !is_same<Bias, void>;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const i64 token = i64(blockIdx.x) * kWarps + warp;
-  wait_for_previous_kernel();
+  join_chain();
   if (token >= tokens) return;
   const auto logit = [row = logits + token * row_stride](int id) { return to_float(row[id]); };
 

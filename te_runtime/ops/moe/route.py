@@ -174,7 +174,7 @@ class _TokenKernel(Kernel):
             blocks=ceil_div(tokens, warps),
             threads=32 * warps,
             arguments=(self.logits, self.logits.strides[0], tokens, float(rule.scale), *arguments),
-            pdl=arch.capability >= 90,
+            pdl=True,
         )
 
 

@@ -53,6 +53,7 @@ __device__ __forceinline__ void count_by_warp(const Choices<Id>& choices, Take t
 
 template <class Id>
 __global__ void __launch_bounds__(1024) count_choices(Choices<Id> choices, i32* by_block) {
+  join_chain();
   count_by_warp(choices, [&](int bucket, int count) {
     by_block[blockIdx.x * (choices.groups + 1) + bucket] = count;
   });
@@ -67,6 +68,7 @@ struct Sorted {
 template <class Id, class Weight>
 __global__ void __launch_bounds__(1024)
     place_choices(Choices<Id> choices, const i32* by_block, Matrix<Weight> weights, Sorted out) {
+  join_chain();
   const int buckets = choices.groups + 1, warps = blockDim.x / 32, lane = threadIdx.x % 32;
   i32 *sizes = by_warp + warps * buckets, *starts = sizes + buckets;
   count_by_warp(choices, [&](int bucket, int count) {
@@ -77,7 +79,7 @@ __global__ void __launch_bounds__(1024)
   if (by_block) {
 #pragma unroll 8
     for (u32 i = threadIdx.x; i < gridDim.x * buckets; i += blockDim.x) {
-      const int count = __ldg(by_block + i);
+      const int count = __ldca(by_block + i);
       atomicAdd(&sizes[i % buckets], count);
       if (i < blockIdx.x * buckets) atomicAdd(&starts[i % buckets], count);
     }

@@ -115,7 +115,9 @@ class _Choices:
         sizes = experts.size, experts.shape[1], self.groups
         choices = (matrix_argument(experts), *sizes, *offset, self.per_warp)
         threads, shared_bytes = 32 * self.warps, 4 * _SHARED_WORDS
-        return Launch(_SOURCE, entry, self.blocks, threads, (choices, *arguments), shared_bytes)
+        return Launch(
+            _SOURCE, entry, self.blocks, threads, (choices, *arguments), shared_bytes, pdl=True
+        )
 
 
 @dataclass(frozen=True)

@@ -94,8 +94,8 @@ class RecastTiles(_Pass):
                 self._interpret(memory, span)
 
     def launch(self, arch: Arch) -> Launch:
-        tiles, pdl = self.tiling.tiles, arch.capability >= 90
-        return self._launch("recast_tiles", min(tiles, arch.sm_count), *self.first, tiles, pdl=pdl)
+        tiles = self.tiling.tiles
+        return self._launch("recast_tiles", min(tiles, arch.sm_count), *self.first, tiles, pdl=True)
 
 
 def add_pass(

@@ -25,13 +25,12 @@ from te_runtime.steps.step import Argument, Memory, View, instantiate, matrix_ar
 
 SLICE_K = 16  # of one instruction
 MOST_BLOCK_K = 256
-_BLOCK_K = {16: 256, 32: 256, 64: 128, 128: 128, 256: 64}  # by a tile's rows
 _MOST_SCALE_K = 128
-_TABLE_BYTES = 32 * 1024
-LOOK = 0
 _MOST_BATCH_K = 64
-_MOST_DIRECT_ROWS = 64
 _MOST_PROMOTED_ROWS = 128
+_MOST_STAGES = 12
+_TABLE_BYTES = 32 * 1024
+SHORT = 64  # the most rows of a tile that spends longer decoding than multiplying
 
 
 class WeightFormat(NamedTuple):
@@ -57,7 +56,12 @@ class WeightFormat(NamedTuple):
         if self.scales_accumulator:
             return codes * scales
         high = rounded(scales)
-        return rounded(codes * high + self.has_wide_scales * rounded(codes * rounded(scales - high)))
+        low = rounded(codes * rounded(scales - high)) if self.has_wide_scales else 0
+        return rounded(codes * high + low)
+
+    def block_k(self, variant: Variant) -> int:
+        """A stage has at most a line of each row's weights, and 32 KiB of activations."""
+        return min(LINE_BYTES << self.code.is_4_bit, 128 * LINE_BYTES // variant.tile_rows)
 
     @property
     def variants(self) -> tuple[Variant, ...]:
@@ -66,7 +70,7 @@ class WeightFormat(NamedTuple):
 
 
 def granularity(variant: Variant) -> int:
-    return 16 if variant.tile_rows <= 64 else 32
+    return 16 if variant.tile_rows <= SHORT else 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,8 +123,7 @@ class DecodingProduct(HopperProduct):
 
     @property
     def _block_k(self) -> int:
-        most = LINE_BYTES << self.format.code.is_4_bit
-        return min(_BLOCK_K[self.variant.tile_rows], most if self.variant.tile_rows != 32 or self.variant.blocks_per_sm == 1 else 128)
+        return self.format.block_k(self.variant)
 
     @property
     def _rhs_line(self) -> int:
@@ -143,14 +146,17 @@ class DecodingProduct(HopperProduct):
 
     @property
     def _look_ups(self) -> int:
-        """How many of four pairs come from the table."""
-        return LOOK * (self.format.code.is_4_bit and not self.zero_points)
+        """Of each four pairs, how many come from the table. MXFP4's cost most to compute."""
+        code, is_short = self.format.code, self.variant.tile_rows <= SHORT
+        if code is DType.E2M1:
+            return 3 if is_short and self.format.scale is DType.E8M0 else 2
+        return 2 if code is DType.I4 and is_short and not self.zero_points else 0
 
     @property
     def _store(self) -> str:
         if self.epilogue.name or self.epilogue.out.dtype.is_fp8:
             return "FusedStore"
-        if self.partials or self.variant.tile_rows <= _MOST_DIRECT_ROWS:
+        if self.partials or self.variant.tile_rows <= SHORT:
             return "DirectStore"
         return "DeferredStore" if self._fits_tma_store else "FusedStore"
 
@@ -181,8 +187,7 @@ class DecodingProduct(HopperProduct):
 
     def _parameters(self) -> dict[str, int]:
         promotes, rows = self.format.scales_accumulator, self.variant.tile_rows
-        is_shared = self.variant.blocks_per_sm > 1
-        batch_k = min(_MOST_BATCH_K, self._block_k // 2, 32 if is_shared and rows > 32 else 64)
+        batch_k = min(_MOST_BATCH_K, self._block_k // 2)
         return super()._parameters() | {
             "kDecodes": True,
             "kColumnScales": False,
@@ -191,15 +196,15 @@ class DecodingProduct(HopperProduct):
             "kWideScales": self.format.has_wide_scales,
             "kZeroPoints": bool(self.zero_points),
             "kLookUps": self._look_ups,
-            "kAhead": 1024,
-            "kBound": 512 if rows <= 64 and not is_shared else 384,
+            "kHasFactors": bool(self.factors.scales),
+            "kLeavesRoom": rows <= SHORT,  # for the kernel that adds up K's parts
             "kScaleK": self._scale_k,
             "kScaleRun": self._scale_run,
             "kScaleRowShift": min(block_shift(self.rhs.block[0]), 31),
             "kBatchK": min(batch_k, self._scale_k) if promotes else batch_k,
             "kAddsTerms": bool(self.epilogue.view("c") or self.epilogue.view("bias")),
             "kQueueSlots": 2 if self.counter else 4,
-            "kProducerRegisters": 48 if is_shared else 80 if rows <= 64 else 88 if rows <= 128 else 56,
+            "kProducerRegisters": 80 if rows <= SHORT else 88 if rows <= 128 else 56,
         }
 
     def _shared_memory(self, by_row: bool, by_column: bool) -> dict[str, int]:
@@ -209,8 +214,7 @@ class DecodingProduct(HopperProduct):
         scales = kinds * BLOCK_COLUMNS * 2 * (count if count < 8 else count + 4)
         stage = 2 * rows * self._block_k + BLOCK_COLUMNS * self._rhs_line + scales
         fixed = 2 * staging + BARRIER_BYTES + _TABLE_BYTES * bool(self._look_ups)
-        room = (SHARED_BYTES + 1024) // self.variant.blocks_per_sm - 1024
-        stages = min((room - fixed) // stage, 12)
+        stages = min((SHARED_BYTES - fixed) // stage, _MOST_STAGES)
         return {
             "kStages": stages,
             "kScaleSlots": 1,

@@ -17,7 +17,7 @@
 #include "sm90/tma_epilogue.cuh"
 
 template <class Config, template <class, class> class Loop, template <class> class Store>
-__global__ void __launch_bounds__(Config::kBound, Config::kBlocksPerSm) __cluster_dims__(Config::kClusterSize)
+__global__ void __launch_bounds__(Config::kBoundThreads, 1) __cluster_dims__(Config::kClusterSize)
     hopper_gemm(const __grid_constant__ typename Config::LhsMaps lhs,
                 const __grid_constant__ TensorMap rhs, const __grid_constant__ TensorMap out,
                 const __grid_constant__ typename Config::Epilogue epilogue,
@@ -46,11 +46,12 @@ __global__ void __launch_bounds__(Config::kBound, Config::kBlocksPerSm) __cluste
     for (const TensorMap& map : lhs.maps) map.prefetch();
   }
   if constexpr (Config::kDecodes) {
-    if (!table.spans && Config::kAhead) {  // so the first tile is known already
+    if (!table.spans) {  // so the first tile is known already
       WorkTile first = Scheduler<Config>{table, extents}.next(0);
       first.column += rank_in_cluster() * kBlockColumns;
-      if (threadIdx.x == kThreads - 32) Producer<Config>(shared, lhs, rhs, extents.n).prefetch(first);
-      if (Config::kBlockScales && warp / 4 == 1) rhs_scales.template prefetch<Config>(first, extents.n);
+      if (threadIdx.x == kThreads - 32) Producer<Config>(shared, lhs, rhs, extents).prefetch(first);
+      if (Config::kBlockScales && warp / 4 == 1)
+        rhs_scales.template prefetch<Config>(first, extents);
     }
     if constexpr (Config::kLookUps > 0) shared.weights.table.fill();
   }
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(Config::kBound, Config::kBlocksPerSm) __cluste
           load_scales(shared, lhs_scales, rhs_scales, extents.n, role - 2);
       }
       if constexpr (Config::kHasWeightScales)
-        load_weight_scales(shared, rhs_scales, extents.n, role - 2);
+        load_weight_scales(shared, rhs_scales, extents, role - 2);
       if constexpr (Config::kGathers) {
         if (role - 2 < Config::kGatherWarps) Gatherer<Config>(shared, gathered, role - 2).run();
       }
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(Config::kBound, Config::kBlocksPerSm) __cluste
         if (role == 3 && threadIdx.x % 32 == 0) relay_gathered(shared);
       }
     } else if (threadIdx.x % 32 == 0) {
-      if (role == 0) Producer<Config>(shared, lhs, rhs, extents.n).run();
+      if (role == 0) Producer<Config>(shared, lhs, rhs, extents).run();
       if (role == 1 && rank_in_cluster() == 0)
         shared.queue.feed(Scheduler<Config>{table, extents, counter});
     }

@@ -9,7 +9,13 @@ from typing import Self
 from te_runtime.core.arch import Arch
 from te_runtime.core.layout import ceil_div, round_up
 from te_runtime.ops.gemm.generate import generate
-from te_runtime.ops.gemm.hopper.variants import BLOCK_COLUMNS, COOPERATIVE, ONE_BLOCK, PING_PONG, Variant
+from te_runtime.ops.gemm.hopper.variants import (
+    BLOCK_COLUMNS,
+    COOPERATIVE,
+    ONE_BLOCK,
+    PING_PONG,
+    Variant,
+)
 from te_runtime.ops.gemm.kernel import ProductKernel
 from te_runtime.ops.gemm.problem import Matrices, Problem
 from te_runtime.ops.groups.table import GroupTable
@@ -270,9 +276,7 @@ class HopperProduct(ProductKernel):
             "kBlockK": self._block_k,
             "kRhsLineBytes": self._rhs_line * self.rhs.data.dtype.size,
             "kQueueSlots": 2,
-            "kBlocksPerSm": variant.blocks_per_sm,
-            "kBound": 384,
-            "kAhead": 0,
+            "kLeavesRoom": False,
             "kProducerRegisters": 56 if self._gathered_name and variant.ping_pong else 40,
             "kDecodes": False,
             # Beside an epilogue that reads a matrix, gathered rows would otherwise come too late.

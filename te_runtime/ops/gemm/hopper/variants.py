@@ -6,7 +6,6 @@ from te_runtime.core.layout import ceil_div
 from te_runtime.steps.step import Algorithm
 
 BLOCK_COLUMNS = 128
-TWO = 0
 _TILE_OVERHEAD_ROWS = 16  # what starting a tile costs, in rows' worth of time
 _LEAST_ROWS = 96  # a shorter tile waits for its loads
 
@@ -22,14 +21,9 @@ class Variant(NamedTuple):
         tile = f"{self.tile_rows}x{BLOCK_COLUMNS}{' ping-pong' * self.ping_pong}"
         return Algorithm(f"hopper {tile} cluster={self.cluster} band={self.band}", self._asdict())
 
-    @property
-    def blocks_per_sm(self) -> int:
-        """Short tiles spend their time decoding, whose latencies only more warps can hide."""
-        return 2 if self.tile_rows <= TWO else 1
-
     def clusters(self, sm_count: int) -> int:
         """That run at once."""
-        return max(sm_count // self.cluster, 1) * self.blocks_per_sm
+        return max(sm_count // self.cluster, 1)
 
     def rows_per_cluster(self, shape: tuple[int, ...], row_tiles: int, sm_count: int) -> float:
         """The time of a [batch, M, N] product, as the rows that the busiest cluster computes."""

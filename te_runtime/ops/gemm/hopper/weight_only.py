@@ -9,6 +9,7 @@ from te_runtime.core.layout import ceil_div, round_up
 from te_runtime.ops.gemm.bound import bind
 from te_runtime.ops.gemm.hopper.decoding import (
     MOST_BLOCK_K,
+    SHORT,
     SLICE_K,
     DecodingProduct,
     WeightFormat,
@@ -20,16 +21,16 @@ from te_runtime.ops.gemm.problem import Matrices, OrderedOperand, Problem
 from te_runtime.steps.program import Builder
 
 _MOST_SPLITS = 8
-_MOST_STATIC_ROWS = 64  # shorter tiles all cost the same, so clusters take them in turn
 _SPREAD = 1.5  # the tallest of most groups, over the mean
 
 # An H100's rates, rounded: they only choose between right plans.
-_ROW_SECONDS = 3.8e-11  # for one row of a tile, and one element of K
-_DECODE_SECONDS = 2.4e-9  # for a tile's columns, and one element of K
+_ROW_SECONDS = 3.7e-11  # for one row of a tile, and one element of K
+_DECODE_SECONDS = 2.6e-9  # for a tile's columns, and one element of K
+_STAGE_SECONDS = 4e-8
 _TILE_SECONDS = 1e-6
 _SUM_SECONDS = 2e-6
-_BYTES_PER_SECOND = 2.8e12
-_DEQUANTIZED_ROWS = 3000  # from here on, wide weights multiply enough faster to pay for their copy
+_BYTES_PER_SECOND = 2.9e12
+_DEQUANTIZED_ROWS = 4096  # from here on, wide weights multiply enough faster to pay for their copy
 
 
 class Tiles(NamedTuple):
@@ -100,9 +101,11 @@ def _split_k(k: int, splits: int) -> int:
 
 def tiles(problem: Problem, arch: Arch) -> Tiles:
     """The fastest by a model. Under batch invariance, the order of a sum cannot depend on M."""
-    (_, m, n, k), rows, variants = problem.shape, _rows(problem), _format(problem).variants
-    tallest = min(rows * _SPREAD, m)
+    (_, m, n, k), rows, weight_format = problem.shape, _rows(problem), _format(problem)
+    variants, tallest = weight_format.variants, min(rows * _SPREAD, m)
     enough = next((each for each in variants if each.tile_rows >= tallest), variants[-1])
+    shorter = [each for each in variants if SHORT <= each.tile_rows < enough.tile_rows]
+    heights = [enough, *shorter * (not problem.ragged)]
     most = 1 if problem.batch_invariant else _MOST_SPLITS
     counts = {ceil_div(k, _split_k(k, splits)) for splits in range(1, most + 1)}
     shape, weights = (_matrices_used(problem), rows, n), problem.rhs.operand.data
@@ -113,14 +116,15 @@ def tiles(problem: Problem, arch: Arch) -> Tiles:
         if not problem.ragged:
             down = variant.row_tiles((shape[0] * each.splits, rows, n), unit, arch.sm_count)
         units = shape[0] * down * ceil_div(n, BLOCK_COLUMNS * variant.cluster) * each.splits
-        waves = ceil_div(units, variant.clusters(arch.sm_count)) * variant.blocks_per_sm
+        waves = ceil_div(units, variant.clusters(arch.sm_count))
         per_k = round_up(ceil_div(rows, down), unit) * _ROW_SECONDS + _DECODE_SECONDS
+        per_k += _STAGE_SECONDS / weight_format.block_k(variant)
         busy = waves * (_split_k(k, each.splits) * per_k + _TILE_SECONDS)
         reading = weights.nbytes * shape[0] / problem.shape[0] / _BYTES_PER_SECOND
         partials = 8 * each.splits * shape[0] * rows * n / _BYTES_PER_SECOND
         return max(busy, reading) + (each.splits > 1) * (_SUM_SECONDS + partials)
 
-    return min((Tiles(enough, splits) for splits in sorted(counts)), key=seconds)
+    return min((Tiles(each, splits) for splits in sorted(counts) for each in heights), key=seconds)
 
 
 def _weights(builder: Builder, rhs: OrderedOperand, in_blocks: bool) -> tuple[Matrices, Matrices]:
@@ -141,7 +145,7 @@ def plan(builder: Builder, problem: Problem) -> None:
     lhs, zeros = problem.lhs.matrices(builder), problem.rhs.operand.zero_points
     lhs = lhs._replace(data=loadable(builder, lhs.data))
     rhs, factors = _weights(builder, problem.rhs, bool(weight_format.scale))
-    draws = problem.ragged and variant.tile_rows > _MOST_STATIC_ROWS
+    draws = problem.ragged and variant.tile_rows > SHORT  # short tiles all cost the same
     counter = builder.scratch("counter", (1,), DType.I32) if draws else None
     table, partials = problem.add_table(builder, variant.tile_rows, counter), problem.partials
     step = DecodingProduct(
