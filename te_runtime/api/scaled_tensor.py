@@ -27,6 +27,7 @@ class Copy(NamedTuple):
     table: Array = None  # where its groups of rows lie
     zero_points: Array = None
     group_index: Array = None
+    positions: Array = None  # of the tensor's columns among the data's
 
     def named(self, name: str) -> dict[str, Array]:
         """As an operation's arrays. Every eager FP8 product calls it twice."""
@@ -41,6 +42,8 @@ class Copy(NamedTuple):
             arrays[f"{name}_zero_points"] = self.zero_points
         if self.group_index is not None:
             arrays[f"{name}_group_index"] = self.group_index
+        if self.positions is not None:
+            arrays[f"{name}_positions"] = self.positions
         return arrays
 
 
@@ -233,6 +236,19 @@ class ScaledTensor(pytrees.Pytree):
     def group_index(self) -> Array:
         """Each column's groupwise block, or None if blocks are runs of columns."""
         return self._first.group_index
+
+    @property
+    def positions(self) -> Array:
+        """Where each column lies in `data`, if `load_checkpoint` sorted them by block."""
+        return self._first.positions
+
+    def _at_positions(self, positions: Array) -> "ScaledTensor":
+        """This groupwise matrix's columns, in the order of that permutation."""
+        assert self._rowwise and self._row_storage
+        return self._replace(
+            _rowwise=self._rowwise._replace(positions=positions),
+            _row_storage=self._row_storage._replace(indexed=True),
+        )
 
     @property
     def group_size(self) -> int | None:

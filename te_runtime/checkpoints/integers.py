@@ -4,7 +4,7 @@ import numpy as np
 
 from te_runtime.api.scaled_tensor import ScaledTensor
 from te_runtime.checkpoints.shard import Stored
-from te_runtime.core.dtypes import HostArray, unpack_nibbles
+from te_runtime.core.dtypes import HostArray, pack_nibbles, unpack_nibbles
 from te_runtime.core.layout import ceil_div
 
 
@@ -47,7 +47,11 @@ def groupwise(
     index: HostArray | None = None,
 ) -> ScaledTensor:
     """Scales and zero points are `[out, groups]`, with any strides."""
-    return ScaledTensor(
+    positions = None
+    if index is not None and (np.sort(index) == np.arange(columns) // group_size).all():
+        order = np.argsort(index, kind="stable")  # which makes the groups runs, as the kernel needs
+        data, index, positions = _columns(data, order, packed), None, np.argsort(order)
+    tensor = ScaledTensor(
         data,
         np.ascontiguousarray(scales),
         "groupwise",
@@ -57,3 +61,11 @@ def groupwise(
         group_size=group_size,
         group_index=index,
     )
+    return tensor if positions is None else tensor._at_positions(positions.astype(np.int32))
+
+
+def _columns(data: HostArray, order: HostArray, packed: bool) -> HostArray:
+    if not packed:
+        return data.take(order, 1)
+    parts = np.array_split(data, 16)  # so that little is unpacked at once
+    return np.concatenate([pack_nibbles(unpack_nibbles(rows).take(order, 1)) for rows in parts])

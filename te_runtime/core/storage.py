@@ -36,7 +36,7 @@ class Storage(NamedTuple):
     packed: bool = False  # a byte holds two neighbours of the last axis, the first in its low half
     odd: bool = False  # and each row's last byte holds only one
     group_size: int | None = None  # the length of a groupwise block
-    indexed: bool = False  # an array names each column's block
+    indexed: bool = False  # an array names each column's block, or its position in the data
 
     @staticmethod
     @lru_cache(maxsize=1024)

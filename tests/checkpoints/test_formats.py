@@ -31,8 +31,22 @@ def test_a_product(name, tmp_path, device):
     case = CASES[name]()
     weight = ter.load_checkpoint(write(tmp_path, case), device=device)["proj.weight"]
     x = draw(-3, 4, 5, case.values.shape[1])
-    y = ter.gemm(ter.asarray(x, "bf16", device), weight, None, (1, 1), out_dtype="f32")
+    with ter.options(strict=True):  # so the kernel decodes it
+        y = ter.gemm(ter.asarray(x, "bf16", device), weight, None, (1, 1), out_dtype="f32")
     np.testing.assert_allclose(values_of(y), x @ case.values.T, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_columns_that_are_sorted_by_group(bits, tmp_path, device):
+    case = support.gptq(bits=bits, desc_act=True)
+    weight = ter.load_checkpoint(write(tmp_path, case), device=device)["proj.weight"]
+    assert weight.group_index is None and weight.positions.shape == (104,)
+    np.testing.assert_array_equal(values_of(weight.T), case.values.T)
+    x, dy = draw(-3, 4, 2, 3, 104), draw(-3, 4, 5, 24)
+    y = ter.gemm(ter.asarray(x, "f16", device), weight.T, out_dtype="f32")
+    np.testing.assert_allclose(values_of(y), x @ case.values.T, rtol=1e-5, atol=1e-5)
+    dx = ter.gemm(ter.asarray(dy, "f16", device), weight, out_dtype="f32")
+    np.testing.assert_allclose(values_of(dx), dy @ case.values, rtol=1e-3, atol=1e-3)
 
 
 def experts(folder, device):

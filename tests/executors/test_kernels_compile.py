@@ -83,6 +83,13 @@ def by_groups(q_dtype, **options):
     return sample(op, **arrays, group_sizes=Layout.of((2,), DType.I32))
 
 
+def decoding(rows, dtype, *quantizer, **options):
+    w = ter.quantize(ter.asarray(np.ones((256, 256)), dtype, "cpu"), ter.Quantizer(*quantizer))
+    with ter.options(arch="sm_90"):
+        x = ter.Shape((rows, 256), dtype)
+        return ter.plan_gemm(x, w, implementation="hopper", **options)._spec
+
+
 def gathered(spec, name="lhs_rows"):
     return Spec.of(spec.op, spec.inputs | {name: INDEX})
 
@@ -219,6 +226,13 @@ SAMPLES = {
         Convert(BF16, INT4._replace(packed=False, grouped=True, transposed=True)),
         x=Layout.of((2, 64, 64), DType.I8),
         x_scale=Layout.of((2, 64, 2), BF16),
+    ),
+    "mxfp4 weights": decoding(1, "bf16", "e2m1", "mxfp4", activation="swiglu"),
+    "nvfp4 weights": decoding(64, "f16", "e2m1", "nvfp4"),
+    "int4 weights": decoding(16384, "f16", "int4", "groupwise"),
+    "fp8 weights": decoding(16384, "bf16", "e4m3", "block_2d"),
+    "tall blocks": dense(
+        "bf16", out_quantizer=ter.Quantizer("e4m3", "block_2d"), implementation="hopper"
     ),
     "e8m0 scales": sample(Convert(F32), x=matrix(DType.E8M0)),
     "routing": sample(Route(8), logits=matrix(BF16, 64, 128)),

@@ -166,7 +166,8 @@ struct Dequantized {
 };
 
 // (code - zero point) * scale, for integer codes. A block is `group_size` columns of one row, or
-// those to which `group_index` gives its number. kByElement: a pack may span blocks.
+// those to which `group_index` gives its number. With `positions`, each column's code lies there.
+// kByElement: a pack may span blocks.
 template <class T, class Q, class Stored, class Zero, bool kNibbles, bool kByElement>
 struct Groupwise {
   using Element = T;
@@ -174,8 +175,8 @@ struct Groupwise {
   Matrix<Q> codes;
   Matrix<Stored> scales;
   Matrix<Zero> zero_points;
-  const i32* group_index;
-  i64 group_size, blocks, default_zero;
+  const i32 *group_index, *positions;
+  i64 position_count, group_size, blocks, default_zero;
 
   __device__ __forceinline__ void go_to(int, i64 scale_batch) {
     scales.data = scales.at(scale_batch, 0, 0);
@@ -183,12 +184,14 @@ struct Groupwise {
   }
 
   __device__ __forceinline__ void make(const Tile& tile, Patch<T>& patch) const {
-    u32 block[kByElement ? kPack : 1];
+    u32 place[kPack], block[kPack];
 #pragma unroll
     for (int e = 0; e < (kByElement ? kPack : 1); ++e) {
       const i64 column = tile.column() + e;
-      const bool indexed = kByElement && group_index && e < tile.count(0);
-      block[e] = indexed ? group_index[column] : column / group_size;
+      const bool exists = kByElement && e < tile.count(0), is_moved = exists && positions;
+      if (is_moved) place[e] = min(u32(positions[column]), u32(position_count - 1));
+      block[e] =
+          exists && group_index ? group_index[column] : (is_moved ? place[e] : column) / group_size;
     }
     Stored scale[kPack] = {};
     Zero zero[kPack] = {};
@@ -202,13 +205,16 @@ struct Groupwise {
     Patch<Q> packs;
     load_codes<kNibbles>(tile, codes, packs);
     compute(patch, [&](int i, int e) {
+      Q code = packs[i].words[e / 4] >> e % 4 * 8;
       if constexpr (kByElement) {
         if (e >= tile.count(i)) return 0.0f;
         if (block[e] >= blocks) return __uint_as_float(0x7fffffffu);  // the index names no block
         look_up(i, block[e]);
+        if (positions) code = *codes.at(0, tile.row(i), place[e] >> kNibbles);
+        if (positions && kNibbles) code = code >> place[e] % 2 * 4 & 15;
       }
       const float middle = zero_points.data ? to_float(zero[i]) : float(default_zero);
-      return (float(Q(packs[i].words[e / 4] >> e % 4 * 8)) - middle) * to_float(scale[i]);
+      return (float(code) - middle) * to_float(scale[i]);
     });
   }
 };

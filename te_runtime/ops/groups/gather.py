@@ -7,7 +7,7 @@ from pathlib import Path
 from te_runtime.core.arch import Arch
 from te_runtime.core.layout import ceil_div, round_up
 from te_runtime.steps.program import Builder
-from te_runtime.steps.step import Argument, Kernel, Launch, Memory, View
+from te_runtime.steps.step import Argument, Kernel, Launch, Memory, View, instantiate
 
 _THREADS = 256
 _IN_FLIGHT = 4
@@ -15,17 +15,21 @@ _IN_FLIGHT = 4
 
 @dataclass(frozen=True)
 class GatherRows(Kernel):
-    """target = source[index]."""
+    """target = source[index] or, if it `scatters`, target[index] = source."""
 
     source: View
     index: View
     target: View
+    scatters: bool = False
 
     def __str__(self) -> str:
+        if self.scatters:
+            return f"scatter {self.source} -> {self.target}[{self.index.buffer}]"
         return f"gather {self.source}[{self.index.buffer}] -> {self.target}"
 
     def interpret(self, memory: Memory) -> None:
-        memory[self.target][...] = memory[self.source][memory[self.index]]
+        source, index, target = (memory[view] for view in (self.source, self.index, self.target))
+        target[index if self.scatters else ...] = source if self.scatters else source[index]
 
     def launch(self, arch: Arch) -> Launch:
         views, (rows, columns) = (self.source, self.target), self.target.shape
@@ -40,7 +44,7 @@ class GatherRows(Kernel):
         columns, down = columns // per_unit, int(not self.target.has_dense_rows)
         return Launch(
             Path(__file__).with_suffix(".cu"),
-            f"gather_rows<Bits<{unit}>>",
+            instantiate("gather_rows", f"Bits<{unit}>", self.scatters),
             blocks=ceil_div(rows * columns, _THREADS * _IN_FLIGHT),
             threads=_THREADS,
             arguments=(matrix(self.source), self.index, matrix(self.target), rows, columns, down),

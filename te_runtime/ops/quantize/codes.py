@@ -82,6 +82,7 @@ class Dequantized(Codes):
 class Groupwise(Codes):
     zero_points: View | None
     group_index: View | None
+    positions: View | None
 
     @property
     def _default_zero(self) -> int:
@@ -91,9 +92,10 @@ class Groupwise(Codes):
     def cpp(self) -> tuple[str, Argument]:
         types = self.dtype, self.x.dtype, self.scales.dtype, (self.zero_points or self.x).dtype
         size, blocks = self.block[1], self.scales.shape[-1]
-        by_element = bool(self.group_index or (size % 8 and blocks > 1))
+        by_element = bool(self.group_index or self.positions or (size % 8 and blocks > 1))
         matrices = map(matrix_argument, (self.x, self.scales, self.zero_points))
-        fields = (*matrices, self.group_index, size, blocks, self._default_zero)
+        positions = self.positions, self.positions.size if self.positions else 0
+        fields = (*matrices, self.group_index, *positions, size, blocks, self._default_zero)
         return instantiate("Groupwise", *types, self.packed, by_element), fields
 
     def unrounded(self, memory: Memory) -> HostArray:
@@ -103,4 +105,5 @@ class Groupwise(Codes):
         exists = (blocks >= 0) & (blocks < scales.shape[1])
         blocks = np.where(exists, blocks, 0)
         zeros = memory.load(self.zero_points)[:, blocks] if self.zero_points else self._default_zero
-        return np.where(exists, (codes - zeros) * scales[:, blocks], np.float32(np.nan))
+        values = np.where(exists, (codes - zeros) * scales[:, blocks], np.float32(np.nan))
+        return values.take(memory[self.positions], 1) if self.positions else values

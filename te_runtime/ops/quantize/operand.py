@@ -17,7 +17,7 @@ from te_runtime.steps.program import Builder
 from te_runtime.steps.step import View
 
 # What an operand's arrays are called, after its name.
-PARTS = ("scale", "tensor_scale", "table", "zero_points", "group_index")
+PARTS = ("scale", "tensor_scale", "table", "zero_points", "group_index", "positions")
 
 
 def require_scales(arrays: Layouts, data: str, scales: str, storage: Storage, groups: int) -> None:
@@ -36,13 +36,14 @@ def data_dtypes(mode: str, *, packed: bool) -> tuple[DType, ...]:
 
 
 def require_groupwise(arrays: Layouts, names: tuple[str, ...], storage: Storage) -> None:
-    """Given the names of the data, its scales, and any zero points and group index."""
-    data, scales, zero_points, index = names
+    """Given the names of the data, its scales, and any zero points and indices of its columns."""
+    data, scales, zero_points, *indices = names
     require_dtype(arrays, zero_points, (DType.U8, DType.I8, DType.I32, *WIDE))
     require_shape(arrays, zero_points, arrays[scales].shape, "one value for each scale")
-    require_dtype(arrays, index, (DType.I32,))
     columns = storage.unpacked(arrays[data].shape)[-1:]
-    require_shape(arrays, index, columns, "one entry for each column")
+    for index in indices:
+        require_dtype(arrays, index, (DType.I32,))
+        require_shape(arrays, index, columns, "one entry for each column")
 
 
 def check_operand(arrays: Layouts, name: str, storage: Storage) -> int:
@@ -53,7 +54,7 @@ def check_operand(arrays: Layouts, name: str, storage: Storage) -> int:
         require_scalar(arrays, scale)
         return 1
     if storage.group_size:
-        names = name, scale, f"{name}_zero_points", f"{name}_group_index"
+        names = name, scale, f"{name}_zero_points", f"{name}_group_index", f"{name}_positions"
         require_groupwise(arrays, names, storage)
     if not storage.grouped:
         require_scales(arrays, name, scale, storage, 1)
@@ -79,6 +80,7 @@ class Operand:
     table: View | None = None
     zero_points: View | None = None
     group_index: View | None = None
+    positions: View | None = None
 
     @staticmethod
     def of(builder: Builder, name: str, storage: Storage) -> "Operand":
@@ -132,9 +134,9 @@ class Operand:
         if storage.along_rows:  # a source takes blocks along its rows
             codes, scales, out = codes.mT, scales.mT, out.mT
             zero_points = zero_points and zero_points.mT
-        index = self.group_index and builder.contiguous(self.group_index)
+        indices = (x and builder.contiguous(x) for x in (self.group_index, self.positions))
         storage = storage._replace(along_rows=False)
-        placed = Operand(storage, codes, scales, self.tensor_scale, None, zero_points, index)
+        placed = Operand(storage, codes, scales, self.tensor_scale, None, zero_points, *indices)
         add_pass(builder, placed._source(out.dtype), Store(out), Tiling.of(*out.shape))
 
     def _source(self, dtype: DType) -> Codes:
@@ -143,7 +145,7 @@ class Operand:
         storage = self.storage
         shared = self.data, self.scales, storage.block, storage.packed, storage.odd, dtype
         if storage.group_size:
-            return Groupwise(*shared, self.zero_points, self.group_index)
+            return Groupwise(*shared, self.zero_points, self.group_index, self.positions)
         return Dequantized(*shared, self.dtype, self.tensor_scale, storage.hadamard)
 
     def _dequantize_groups(self, builder: Builder, out: View, clear_spare: bool) -> None:

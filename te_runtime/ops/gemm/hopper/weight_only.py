@@ -18,6 +18,7 @@ from te_runtime.ops.gemm.hopper.decoding import (
 from te_runtime.ops.gemm.hopper.kernel import loadable, pairing_of
 from te_runtime.ops.gemm.hopper.variants import BLOCK_COLUMNS, Variant
 from te_runtime.ops.gemm.problem import Matrices, OrderedOperand, Problem
+from te_runtime.ops.groups.gather import GatherRows
 from te_runtime.steps.program import Builder
 
 _MOST_SPLITS = 8
@@ -46,7 +47,7 @@ def applies(problem: Problem) -> bool:
 def refusal(problem: Problem) -> str | None:
     rhs = problem.rhs
     operand, storage, name = rhs.operand, rhs.storage, rhs.operand.data.buffer
-    if storage.indexed:
+    if operand.group_index:
         return f"an index names {name}'s blocks"
     if rhs.dtype.is_4_bit and not storage.packed:
         return f"{name}'s codes are not packed"
@@ -56,7 +57,7 @@ def refusal(problem: Problem) -> str | None:
         return None
     if not (rhs.block and rhs.is_one_matrix_each) or rhs.block[1] == 1:
         return f"{name}'s scales do not run along the contracted axis"
-    if storage.packed and not rhs.has_k_last:
+    if (storage.packed or storage.indexed) and not rhs.has_k_last:
         return f"{name} is not packed along the contracted axis"
     if rhs.block[0] & (rhs.block[0] - 1) or (
         rhs.block[1] % SLICE_K and rhs.block[1] < problem.shape[3]
@@ -140,10 +141,21 @@ def _weights(builder: Builder, rhs: OrderedOperand, in_blocks: bool) -> tuple[Ma
     return scaled, Matrices(data, of_tensor)
 
 
+def _activations(builder: Builder, problem: Problem) -> Matrices:
+    """With their columns in the order of the weights' data."""
+    data, positions = problem.lhs.matrices(builder).data, problem.rhs.operand.positions
+    if not positions:
+        return Matrices(loadable(builder, data))
+    batch, m, k = data.shape
+    moved = builder.scratch(data.buffer, (batch, m, round_up(k, 8)), data.dtype).slice(2, 0, k)
+    source, target = (builder.regrouped(view, (batch * m, k)).mT for view in (data, moved))
+    builder.add(GatherRows(source, builder.contiguous(positions), target, scatters=True))
+    return Matrices(moved)
+
+
 def plan(builder: Builder, problem: Problem) -> None:
     weight_format, variant = _format(problem), tiles(problem, builder.arch).variant
-    lhs, zeros = problem.lhs.matrices(builder), problem.rhs.operand.zero_points
-    lhs = lhs._replace(data=loadable(builder, lhs.data))
+    lhs, zeros = _activations(builder, problem), problem.rhs.operand.zero_points
     rhs, factors = _weights(builder, problem.rhs, bool(weight_format.scale))
     draws = problem.ragged and variant.tile_rows > SHORT  # short tiles all cost the same
     counter = builder.scratch("counter", (1,), DType.I32) if draws else None
