@@ -66,7 +66,8 @@ class alignas(16) PairTable {
 
   // What picks a lane's byte, and finds its copy.
   struct Lane {
-    u32 strides = held(sizeof(pairs_[0]) << threadIdx.x % 4 * 8), offset = held(threadIdx.x % 32 * 4);
+    u32 strides = held(sizeof(pairs_[0]) << threadIdx.x % 4 * 8),
+        offset = held(threadIdx.x % 32 * 4);
   };
 
   __device__ __forceinline__ u32 pair(u32 word, Lane lane) const {

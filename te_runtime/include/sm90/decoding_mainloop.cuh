@@ -113,13 +113,15 @@ class DecodingMainloop {
   template <int kN, int kBatch>
   __device__ __forceinline__ void start(u32 stage, const Fragments& fragments, bool add) const {
     constexpr u32 kStageLines = sizeof(shared_.stages[0]) / kLineBytes;
-    const u32 first = stage * kStageLines + Config::kRhsBytes / kLineBytes;
+    const SharedOperand<true> lhs(stages_, stage * kStageLines + Config::kRhsBytes / kLineBytes);
     Accumulator::begin_batch();
 #pragma unroll
     for (int i = 0; i < kBatchSlices; ++i) {
+      // Added to the whole descriptor, an offset takes one instruction and not three.
       const int slice = kBatch * kBatchSlices + i;
-      const SharedOperand<true> lhs(stages_, first + slice / kSlices * Config::kTileRows);
-      Accumulator::multiply<Lhs, kN>(fragments[i], lhs, slice % kSlices, add || i > 0);
+      const int offset =
+          slice / kSlices * Config::kTileRows * kLineBytes + slice % kSlices * kSliceBytes;
+      Accumulator::multiply<Lhs, kN>(fragments[i], lhs.descriptor(0) + (offset >> 4), add || i > 0);
     }
     Accumulator::end_batch();
   }

@@ -103,8 +103,9 @@ class Gatherer {
   __device__ __forceinline__ void prefetch(int first, int rows) const {
 #pragma unroll 1
     for (int row = lane(); row < rows; row += 32) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source_.data + start(first + row)),
-                   "r"(min(u32(source_.width), 512u) * 16));
+      asm volatile(
+          "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source_.data + start(first + row)),
+          "r"(min(u32(source_.width), 512u) * 16));
     }
     __syncwarp();
   }

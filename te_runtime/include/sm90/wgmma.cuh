@@ -76,8 +76,7 @@ class SharedOperand {
                  "n"(int(!kBKMajor)), "n"(kAtom))
 #define TE_A_IN_REGISTERS(kind)                                                              \
   TE_WGMMA_ANY_N(kind, "{%0, %3, %4, %6}, %1, add, 1, 1, 0", "r"(a[0]),                      \
-                 "l"(b.descriptor(slice)), "r"(int(add)), "r"(a[1]), "r"(a[2]), "n"(kAtom),  \
-                 "r"(a[3]))
+                 "l"(b), "r"(int(add)), "r"(a[1]), "r"(a[2]), "n"(kAtom), "r"(a[3]))
 // clang-format on
 
 // Calls visit(Constant<i>) for kCount values of i, from kFirst on.
@@ -126,10 +125,9 @@ struct AccumulatorAtom {
     }
   }
 
-  // The same, with a slice of A in registers.
+  // The same, with a slice of A in registers, and the descriptor of a K-major one of B.
   template <class T, int kN>
-  __device__ __forceinline__ static void multiply(const u32 (&a)[4], SharedOperand<true> b,
-                                                  int slice, bool add) {
+  __device__ __forceinline__ static void multiply(const u32 (&a)[4], u64 b, bool add) {
     if constexpr (is_same<T, bf16>) {
       TE_A_IN_REGISTERS("k16.f32.bf16.bf16")
     } else {

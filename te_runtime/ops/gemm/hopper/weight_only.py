@@ -59,9 +59,7 @@ def refusal(problem: Problem) -> str | None:
         return f"{name}'s scales do not run along the contracted axis"
     if (storage.packed or storage.indexed) and not rhs.has_k_last:
         return f"{name} is not packed along the contracted axis"
-    if rhs.block[0] & (rhs.block[0] - 1) or (
-        rhs.block[1] % SLICE_K and rhs.block[1] < problem.shape[3]
-    ):
+    if rhs.block[1] % SLICE_K and rhs.block[1] < problem.shape[3]:
         return f"{name}'s blocks are no multiples of {SLICE_K}"
     return None
 
