@@ -1,4 +1,4 @@
-"""Narrow weights by BF16 activations, beside `torch.mm` in BF16 and, if it is installed, Humming."""
+"""Narrow weights by BF16 activations, beside BF16 `torch.mm` and, if it is installed, Humming."""
 
 import math
 from collections.abc import Callable

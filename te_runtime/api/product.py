@@ -24,7 +24,7 @@ from te_runtime.core.options import Options, current_options
 from te_runtime.core.storage import PLAIN, Storage
 from te_runtime.ops.gemm.dims import AxisPair
 from te_runtime.ops.gemm.epilogue import Epilogue
-from te_runtime.ops.gemm.op import Product
+from te_runtime.ops.gemm.op import Product, both_quantized
 from te_runtime.ops.gemm.select import hides_epilogue
 from te_runtime.ops.quantize.op import Quantize
 from te_runtime.plans.prepare import planned
@@ -242,7 +242,7 @@ class ProductPlan(Plan):
     ) -> None:
         super().__init__(op, arrays, algorithm)
         self._op, self._quantizer, inputs = op, quantizer, self._spec.inputs
-        quantized = inputs["lhs"].dtype.size == inputs["rhs"].dtype.size == 1
+        quantized = both_quantized(inputs)
         self._follows_dq_dtype = quantized and not op.epilogue.out_dtype and "out" not in arrays
 
     def _run_with(self, arguments: Any, arrays: Arrays, stream: Stream) -> Arrays:

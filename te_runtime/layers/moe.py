@@ -15,7 +15,7 @@ from te_runtime.api.scaled_tensor import ScaledTensor
 from te_runtime.core.aliases import Array, DTypeLike
 from te_runtime.core.dtypes import WIDE, as_dtype, find_dtype
 from te_runtime.core.expression import Expression, lane_shape, whole_shape
-from te_runtime.core.scaling import ScalingMode, TensorUsage
+from te_runtime.core.scaling import TensorUsage
 from te_runtime.layers import linear
 from te_runtime.layers.activation import (
     activation_for,

@@ -75,7 +75,9 @@ def test_grouped_edges(device, name, sizes, k):
     w, values = weights(name, (4, 272, k), device)
     x = normal(0, (sum(sizes) + 2, k), "bf16", device)
     *parts, spare = np.split(exact(x), np.cumsum(sizes))
-    acc = np.concatenate([*(a @ b.T for a, b in zip(parts, values, strict=True)), 0 * spare[:, :272]])
+    acc = np.concatenate(
+        [*(a @ b.T for a, b in zip(parts, values, strict=True)), 0 * spare[:, :272]]
+    )
     assert_close(ter.grouped_gemm(x, w, sizes, transpose_rhs=True), acc)
     assert_close(ter.grouped_gemm(x, w.T, sizes, activation="reglu"), activated("reglu", acc))
 
