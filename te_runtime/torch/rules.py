@@ -14,7 +14,7 @@ from te_runtime.layers.products import Dense, Grouped, Product, require_own_scal
 from te_runtime.ops.moe.route import Route
 from te_runtime.torch.adapter import Like, Torch, trimmed
 from te_runtime.torch.arguments import Layer
-from te_runtime.torch.sharing import shared
+from te_runtime.torch.sharing import end_step, shared
 
 _TORCH, _WITHOUT_DX = Torch(), Torch(skipped="x")
 _DENSE = Dense(kernel_ndim=2, kernel_k_last=True)
@@ -56,6 +56,7 @@ class LinearRule:
         return (y,), (product, block.Saved(Like(self.dtype), None, layers, None, routing))
 
     def backward(self, saved: Any, grad: Array) -> Gradients:
+        end_step()
         product, of_block = saved
         fw = _TORCH if self.needs_dx else _WITHOUT_DX
         inputs, weights = block.Block((product,), self.dtype).backward(fw, of_block, grad)

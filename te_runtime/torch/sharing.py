@@ -2,6 +2,9 @@
 
 It is for eager training, where autograd already relies on a tensor's version. A compiled graph
 finds the common cast by itself.
+
+Some writes change no version: a fused optimizer's, and a loader's through NumPy or `data`. So no
+cast outlives its step, and only a tensor that needs a gradient is shared.
 """
 
 import threading
@@ -14,6 +17,7 @@ import torch
 from te_runtime.core.options import current_options
 
 _last = threading.local()
+_step = 0  # of all threads, since a GPU's backward pass runs on one of its own
 
 
 class _Cast:
@@ -23,12 +27,19 @@ class _Cast:
         self.x = weakref.ref(x, lambda _: held.clear())
 
 
+def end_step() -> None:
+    global _step
+    _step += 1
+
+
 def shared(x: torch.Tensor, reader: int, settings: Any, cast: Callable[[], Any]) -> Any:
     """`cast()`, or what it gave the layer before. A reader that comes again starts a new step."""
-    if x.is_inference() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not x.requires_grad or x.is_inference():
+        return cast()
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
         return cast()  # each graph must make its own
     stream = x.is_cuda and torch._C._cuda_getCurrentRawStream(x.get_device())
-    key = x._version, x.data_ptr(), stream, settings, current_options()
+    key = _step, x._version, x.data_ptr(), stream, settings, current_options()
     last = getattr(_last, "cast", None)
     if not (last and last.x() is x and last.key == key) or reader in last.readers:
         last = _last.cast = None  # its memory may serve the new one

@@ -123,16 +123,35 @@ def test_gate_and_up_share_one_cast_of_their_input(device):
         assert kinds.count("quantize") == 5
 
 
+def two_layers(device):
+    return [tert.Linear(16, 16, False, device, quantizer_set=create("current")) for _ in "ab"]
+
+
 def test_a_changed_input_is_cast_again(device):
-    first, second = (
-        tert.Linear(16, 16, False, device, quantizer_set=create("current")) for _ in "ab"
-    )
-    x = torch.randn(8, 16, device=device)
+    first, second = two_layers(device)
+    x = normal(8, 16, device=device).clone()
     expected = second(2 * x)
     first(x)
     assert_same(second(x.mul_(2)), expected)
     x.data.mul_(2)  # which no version shows, as between two steps
     assert_same(second(x), 2 * expected)
+
+
+def test_an_input_that_a_fused_optimizer_updates_is_cast_again(device):
+    first, second = two_layers(device)
+    x = normal(8, 16, device=device, dtype=torch.float32)
+    first(x).sum().backward()
+    torch.optim.Adam([x], lr=1.0, fused=True).step()
+    assert error(second(x), x @ second.weight.T) < 0.08
+
+
+def test_a_batch_that_numpy_refills_is_cast_again():
+    first, second = two_layers("cpu")
+    batch = np.ones((8, 16), np.float32)
+    x = torch.from_numpy(batch)
+    first(x)
+    batch *= 3
+    assert error(second(x), x @ second.weight.T) < 0.08
 
 
 def test_only_the_narrow_copies_are_saved():
