@@ -110,11 +110,6 @@ class TeRuntime(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, *_: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
         ctx.rule, ctx.options, ctx.is_traced = call.rule, call.options, call.is_traced
         ctx.states = [(layer.recipe, layer.state) for layer in call.layers]
-        if not call.is_traced and state.is_in_backward():
-            # Reentrant checkpointing is about to start a pass inside the one that counts.
-            for recipe, tensors in ctx.states:
-                if tensors:
-                    state.update_of(recipe, tensors)
         results, saved = call.forward(training=True)
         kept: list[torch.Tensor] = []
 

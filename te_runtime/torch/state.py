@@ -89,6 +89,21 @@ class _Update:
     @torch.compiler.disable  # a compiled training step may call `backward`
     def __call__(self) -> None:
         del _updates[self._key]
+        if (node := torch._C._current_autograd_node()) is not None:
+            self._hand_over(node)
+        else:
+            self._advance()
+
+    def _hand_over(self, node: torch.autograd.graph.Node) -> None:
+        """To the pass whose node ran this one, as reentrant checkpointing does."""
+
+        def after_node(*_: Any) -> None:
+            hook.remove()
+            update_of(self._recipe, self._state).see(self._amaxes)
+
+        hook = node.register_hook(torch.compiler.disable(after_node))
+
+    def _advance(self) -> None:
         for name, amax in self._amaxes.items():
             # Through `data`, since a compiled graph whose backward pass is yet to come has saved
             # them, and any scale serves it.
@@ -104,16 +119,12 @@ _updates = weakref.WeakValueDictionary[int, _Update]()  # by the state's address
 
 
 def update_of(recipe: str, state: Tensors) -> _Update:
-    """Inside a backward pass. It runs at the pass's end, so every recomputation casts alike."""
+    """Inside a backward pass. It runs when the outermost ends, so recomputations cast alike."""
     key = next(iter(state.values())).data_ptr()
     if (update := _updates.get(key)) is None:
         update = _updates[key] = _Update(key, recipe, state)
         torch.autograd.Variable._execution_engine.queue_callback(update)
     return update
-
-
-def is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def report(recipe: str, state: Tensors, amaxes: Tensors) -> None:
@@ -123,7 +134,7 @@ def report(recipe: str, state: Tensors, amaxes: Tensors) -> None:
 
 
 def _report(state: list[Any], amaxes: list[Any], names: str, members: str, recipe: str) -> None:
-    if not is_in_backward():
+    if torch._C._current_graph_task_id() == -1:
         raise RuntimeError("delayed state advances only inside a backward pass of autograd's")
     copies = map(torch.clone, amaxes)  # the graph may reuse their memory
     update = update_of(recipe, dict(zip(names.split(), state, strict=True)))

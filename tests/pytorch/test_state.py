@@ -10,12 +10,17 @@ from torch.utils.checkpoint import checkpoint
 import te_runtime.torch as tert
 from tests.pytorch.support import assert_same, compiled, create, error, mlp, normal, with_gradients
 
+reentrant = partial(checkpoint, use_reentrant=True)
 WAYS = {
     "eager": lambda model: model,
     "checkpoint": lambda model: partial(checkpoint, model, use_reentrant=False),
-    "reentrant": lambda model: partial(checkpoint, model, use_reentrant=True),
+    "reentrant": lambda model: partial(reentrant, model),
     "compiled": compiled,
     "compiled checkpoint": lambda m: compiled(lambda x: checkpoint(m, x, use_reentrant=False)),
+}
+NESTED = {
+    "reentrant twice": lambda model: partial(reentrant, partial(reentrant, model)),
+    "reentrant around compiled": lambda model: partial(reentrant, compiled(model)),
 }
 
 
@@ -28,10 +33,10 @@ def full(value, device="cpu"):
     return torch.full((4, 16), float(value), device=device, requires_grad=True)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", WAYS | NESTED)
 def test_a_backward_pass_enters_the_largest_amax_of_a_layers_uses(device, way):
     layer = delayed_layer(device)
-    function, state = WAYS[way](layer), layer.quantizers
+    function, state = (WAYS | NESTED)[way](layer), layer.quantizers
     loss = sum(function(full(value, device)).sum() for value in (1, 100, torch.inf, 3))
     assert not state.x_amax_history.any()
     loss.backward()
@@ -71,6 +76,14 @@ def test_backward_passes_may_follow_several_forward_passes(device, way):
     for y in [function(full(value, device)) for value in (7, 2)]:
         torch.autograd.grad(y.sum(), layer.weight)
     assert layer.quantizers.x_amax_history.tolist() == [0, 0, 7, 2]
+
+
+def test_a_retained_graph_enters_each_pass_once(device):
+    layer = delayed_layer(device)
+    y = reentrant(layer, full(1, device))
+    for gradient in (7, 2):
+        y.backward(torch.full_like(y, gradient), retain_graph=True)
+    assert layer.quantizers.dgrad_amax_history.tolist() == [0, 0, 7, 2]
 
 
 def test_a_compiled_step_may_call_backward(device):
