@@ -9,6 +9,7 @@ from te_runtime.api.quantizer import QuantizerSet, require_set
 from te_runtime.arrays.pytorch import is_wrapper
 from te_runtime.core.dtypes import WIDE, find_dtype
 from te_runtime.torch import experts, recipes
+from te_runtime.torch.frozen import Frozen
 from te_runtime.torch.modules import Linear
 from te_runtime.torch.state import QuantizerState
 
@@ -36,7 +37,8 @@ def convert(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    if any(q.n_groups for _, q in recipes.members_of(require_set(quantizer_set))):
+    quantizers = require_set(quantizer_set)
+    if any(q.n_groups for _, q in recipes.members_of(quantizers)):
         raise ValueError("quantizer_set has n_groups; leave it out, as each layer gets its own")
     layers = {
         name: module
@@ -44,7 +46,9 @@ def convert(
         if isinstance(module, torch.nn.Linear) or experts.is_experts(module)
         if filter is None or filter(name, module)
     }
-    left = {name: reason for name, layer in layers.items() if (reason := _refusal(layer))}
+    left = {
+        name: reason for name, layer in layers.items() if (reason := _refusal(layer, quantizers))
+    }
     report = "".join(f"\n  {name or 'the model'}: {reason}" for name, reason in left.items())
     changed = [name for name in layers if name not in left]
     if not changed:
@@ -61,7 +65,9 @@ def convert(
     return changed
 
 
-def _refusal(layer: torch.nn.Module) -> str:
+def _refusal(layer: torch.nn.Module, quantizers: QuantizerSet) -> str:
+    if isinstance(layer, Linear) and isinstance(layer.weight, Frozen):
+        return layer.weight.misfit(quantizers)
     if isinstance(layer, torch.nn.Linear) and not isinstance(layer, Linear):
         if type(layer) is torch.nn.modules.linear.NonDynamicallyQuantizableLinear:
             return "nn.MultiheadAttention reads its weight and never calls it"

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from te_runtime.api.quantizer import QuantizerSet
 from te_runtime.api.scaled_tensor import Copy, ScaledTensor
 from te_runtime.core.aliases import Array
 from te_runtime.core.dtypes import DType
-from te_runtime.core.scaling import ScalingMode
+from te_runtime.core.scaling import ScalingMode, require_one_family
 from te_runtime.core.storage import Storage
 from te_runtime.torch.state import ExactBuffers
 from te_runtime.torch.tensors import as_tensor
@@ -66,6 +67,16 @@ class Frozen(ExactBuffers):
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: getattr(self, name) for name in self._names}
+
+    def misfit(self, quantizers: QuantizerSet) -> str:
+        """Why an input that this set quantizes cannot be multiplied by it, if so."""
+        mode = put_together(self.form, self.tensors()).scaling_mode.value
+        try:
+            if quantizers.x:
+                require_one_family(quantizers.x.scaling_mode.value, mode)
+        except ValueError:
+            return f"its frozen {mode} weight does not go with the recipe's {quantizers.x}"
+        return ""
 
     @property
     def device(self) -> torch.device:

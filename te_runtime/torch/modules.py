@@ -7,6 +7,7 @@ import torch
 from te_runtime.api.quantize import quantize
 from te_runtime.api.quantizer import Quantizer, QuantizerSet, require_quantizer
 from te_runtime.api.scaled_tensor import ScaledTensor
+from te_runtime.torch import recipes
 from te_runtime.torch.frozen import Frozen
 from te_runtime.torch.functional import linear
 from te_runtime.torch.state import QuantizerState
@@ -59,6 +60,11 @@ class Linear(torch.nn.Linear):
                 f"the weight has shape {weight.shape}; this layer's is {tuple(self.weight.shape)}"
             )
         frozen = Frozen(weight, None if self.weight.device.type == "meta" else self.weight.device)
+        if reason := frozen.misfit(recipes.parsed(self.quantizers.recipe)):
+            raise ValueError(
+                f"this layer cannot be frozen so: {reason}; to keep its input wide, first call "
+                "tert.convert(layer, None)"
+            )
         del self.weight
         self.weight = frozen
         return self

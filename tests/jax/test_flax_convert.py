@@ -171,6 +171,17 @@ def test_a_frozen_layer_keeps_its_dtype_and_its_kernel():
     assert_near(layer(x), x @ layer.kernel.get_value().dequantize(), 1e-6)
 
 
+def test_a_frozen_layer_that_cannot_take_the_recipe_is_left_working():
+    model = nnx.Sequential(*(nnx.Linear(32, 32, rngs=nnx.Rngs(seed)) for seed in range(2)))
+    for layer, mode in zip(model.layers, ("groupwise", "rowwise"), strict=True):
+        terj.nnx.convert(layer, create(mode))
+    terj.nnx.freeze(model)
+    expected = model(X)
+    with pytest.warns(UserWarning, match="layers.0: its frozen groupwise kernel"):
+        assert terj.nnx.convert(model, CURRENT) == [("layers", 1)]
+    assert_near(model(X), expected, 0.1)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["delayed", "rowwise"])
 def test_our_own_layers_change_recipe_and_freeze(mode):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import te_runtime as ter
 import te_runtime.torch as tert
 from tests.fresh_process import run_python
 from tests.pytorch.support import assert_same, create, error, mlp, normal
@@ -85,6 +86,19 @@ def test_refusals_change_nothing(model, quantizers, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tert.convert(model, quantizers)
     assert not isinstance(model, tert.Linear)
+
+
+def test_a_frozen_weight_never_meets_a_recipe_that_cannot_multiply_it():
+    model, x, mxfp4 = mlp("cpu"), normal(8, 32), ter.Quantizer("e2m1", "mxfp4")
+    tert.convert(model, None)
+    model.gate.freeze(mxfp4)
+    model.up.freeze(ter.Quantizer("e4m3", "rowwise"))
+    expected = model(x)
+    with pytest.warns(UserWarning, match="gate: its frozen mxfp4 weight"):
+        assert tert.convert(model, create("current")) == ["up", "down"]
+    with pytest.raises(ValueError, match=r"first call tert.convert\(layer, None\)"):
+        model.down.freeze(mxfp4)
+    assert 0 < error(model(x), expected) < 0.1
 
 
 def test_a_converted_model_pickles_with_its_state():

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from te_runtime.api.quantizer import QuantizerSet
+from te_runtime.api.quantizer import Quantizer, QuantizerSet, require_set
 from te_runtime.api.scaled_tensor import ScaledTensor
 from te_runtime.core.aliases import Array
 from te_runtime.core.dtypes import WIDE, find_dtype
+from te_runtime.core.scaling import require_one_family
 from te_runtime.jax.context import has_state
 from te_runtime.jax.nnx.converted import KINDS, Converted, converted_class
 from te_runtime.jax.nnx.moe import MoE
@@ -48,8 +49,7 @@ def convert(
             f"model is a {type(model).__name__}, and no nnx.Module; for Linen or any other JAX "
             "function, use terj.quantized"
         )
-    has_state(quantizer_set)  # refuses what is no set
-    layers = _matching(model, filter, warn=quantizer_set is not None)
+    layers = _matching(model, quantizer_set, filter)
     if quantizer_set is None:
         layers = [(path, layer) for path, layer in layers if _is_quantized(layer)]
     # Whatever can fail comes before the first change.
@@ -59,14 +59,16 @@ def convert(
     return [path for path, _ in layers]
 
 
-def _matching(model: nnx.Module, filter: Any, *, warn: bool) -> list[tuple[Path, Any]]:
-    nodes = list(nnx.iter_graph(model))
+def _matching(
+    model: nnx.Module, quantizer_set: QuantizerSet | None, filter: Any
+) -> list[tuple[Path, Any]]:
+    of_input, nodes = require_set(quantizer_set).x, list(nnx.iter_graph(model))
     routers = {id(node.router) for _, node in nodes if isinstance(node, MoE)}
     layers = [
         it for it in nodes if isinstance(it[1], (Quantized, *KINDS)) and id(it[1]) not in routers
     ]
     chosen = [(path, layer) for path, layer in layers if filter is None or filter(path, layer)]
-    left = {path: reason for path, layer in chosen if (reason := _refusal(layer))}
+    left = {path: reason for path, layer in chosen if (reason := _refusal(layer, of_input))}
     report = "".join(f"\n  {dotted(path)}: {reason}" for path, reason in left.items())
     if len(left) == len(chosen):
         raise ValueError(
@@ -74,14 +76,14 @@ def _matching(model: nnx.Module, filter: Any, *, warn: bool) -> list[tuple[Path,
             f"which {len(layers) - len(chosen)} were filtered out and {len(left)} cannot be "
             f"converted. For products in other modules, use terj.quantized.{report}"
         )
-    if left and warn:
+    if left and quantizer_set is not None:
         warnings.warn(f"terj.nnx.convert left these layers as they are:{report}", stacklevel=3)
     return [(path, layer) for path, layer in chosen if path not in left]
 
 
-def _refusal(layer: Any) -> str | None:
+def _refusal(layer: Any, of_input: Quantizer | None) -> str | None:
     if isinstance(layer, Quantized):
-        return None
+        return _misfit(layer, of_input) if of_input else None
     if type(layer).__call__ not in _KNOWN_CALLS:
         return f"{type(layer).__name__} has its own __call__"
     for name, default in _HOOKS.items():
@@ -96,6 +98,19 @@ def _refusal(layer: Any) -> str | None:
     for dtype in dtypes if isinstance(kernel, ScaledTensor) else (kernel.dtype, *dtypes):
         if dtype is not None and find_dtype(jnp.dtype(dtype)) not in WIDE:
             return f"it uses {jnp.dtype(dtype)}, and only bf16, f16 and f32 can be quantized"
+    return None
+
+
+def _misfit(layer: Quantized, of_input: Quantizer) -> str | None:
+    for suffix in layer._kernel_axes():
+        kernel = getattr(layer, f"kernel{suffix}").get_value()
+        if not isinstance(kernel, ScaledTensor):
+            continue
+        mode = kernel.scaling_mode.value
+        try:
+            require_one_family(of_input.scaling_mode.value, mode)
+        except ValueError:
+            return f"its frozen {mode} kernel does not go with the recipe's {of_input}"
     return None
 
 
