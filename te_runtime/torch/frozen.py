@@ -68,6 +68,19 @@ class Frozen(ExactBuffers):
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: getattr(self, name) for name in self._names}
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        """PyTorch would cast another format's codes and scales to this one's dtypes."""
+        errors = [
+            f"{prefix}{name} has dtype {found.dtype}, but the layer was frozen with {own.dtype}; "
+            "freeze it in the checkpoint's format"
+            for name, own in self.tensors().items()
+            if (found := state_dict.get(prefix + name, own)).dtype != own.dtype
+        ]
+        if errors:
+            arguments[-1].extend(errors)
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *arguments)
+
     def misfit(self, quantizers: QuantizerSet) -> str:
         """Why an input that this set quantizes cannot be multiplied by it, if so."""
         mode = put_together(self.form, self.tensors()).scaling_mode.value

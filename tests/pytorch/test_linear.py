@@ -114,6 +114,14 @@ def test_a_gradient_that_nothing_needs_is_not_computed(device, trained):
     assert_same(alone[trained].grad, inputs[trained].grad)
 
 
+def test_a_frozen_layer_refuses_a_checkpoint_in_another_format():
+    saved, layer = (
+        tert.Linear(16, 16).freeze(ter.Quantizer(it, "current")) for it in ("e4m3", "e5m2")
+    )
+    with pytest.raises(RuntimeError, match="float8_e4m3fn, but the layer was frozen with"):
+        layer.load_state_dict(saved.state_dict())
+
+
 def test_gate_and_up_share_one_cast_of_their_input(device):
     model, x = mlp(device), normal(16, 32, device=device)
     tert.convert(model, create("current"))
