@@ -1,6 +1,7 @@
 """`moe` as an experts backend of transformers."""
 
 import copy
+from typing import Any
 
 import torch
 
@@ -25,6 +26,13 @@ def register_experts_backend() -> str:
     return NAME
 
 
+class _ExpertsState(QuantizerState):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A process that unpickles the model must know the backend that its config names."""
+        register_experts_backend()
+        super().__setstate__(state)
+
+
 def is_experts(module: torch.nn.Module) -> bool:
     """Whether transformers' `use_experts_implementation` has prepared it."""
     return all(hasattr(module, it) for it in ("_apply_gate", "is_transposed", "has_gate", "config"))
@@ -43,8 +51,8 @@ def convert(module: torch.nn.Module, quantizer_set: QuantizerSet | None) -> None
     module.config._experts_implementation_internal = register_experts_backend()
     module._te_runtime_activation = _activation(module)  # so that layers share a compiled graph
     groups, device = len(module.down_proj), module.down_proj.device
-    module.quantizers_1 = QuantizerState(quantizer_set, n_groups=groups, device=device)
-    module.quantizers_2 = QuantizerState(quantizer_set, n_groups=groups, device=device)
+    module.quantizers_1 = _ExpertsState(quantizer_set, n_groups=groups, device=device)
+    module.quantizers_2 = _ExpertsState(quantizer_set, n_groups=groups, device=device)
 
 
 def _first_name(module: torch.nn.Module) -> str:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import te_runtime.torch as tert
+from tests.fresh_process import run_python
 from tests.pytorch.support import assert_same, compiled, create, error, operations
 
 pytestmark = pytest.mark.slow
@@ -88,6 +89,18 @@ def test_gradient_checkpointing_and_generation(transformers):
     with operations() as kinds:
         model.generate(torch.tensor([[3, 4, 5]]), min_new_tokens=2, max_new_tokens=2)
     assert kinds.count("grouped_gemm") == 8
+
+
+def test_another_process_runs_a_pickled_model(transformers, tmp_path):
+    model, tokens = built(transformers, "mixtral"), torch.arange(8)[None]
+    tert.convert(model, create("current"))
+    torch.save((model, tokens, model(tokens).logits), tmp_path / "model")
+    code = """
+        import sys, torch
+        model, tokens, logits = torch.load(sys.argv[1], weights_only=False)
+        torch.testing.assert_close(model(tokens).logits, logits)
+    """
+    run_python(code, tmp_path / "model")
 
 
 def test_experts_with_an_unknown_activation_are_left_and_reported(transformers):
