@@ -1,5 +1,6 @@
 """`convert`: a model's own layers, on te_runtime."""
 
+import sys
 import warnings
 from collections.abc import Callable
 
@@ -43,7 +44,7 @@ def convert(
     layers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear) or experts.is_experts(module)
+        if isinstance(module, torch.nn.Linear) or experts.is_experts(module) or _is_conv1d(module)
         if filter is None or filter(name, module)
     }
     left = {
@@ -65,7 +66,14 @@ def convert(
     return changed
 
 
+def _is_conv1d(module: torch.nn.Module) -> bool:
+    """The linear layer of GPT-2 and its relatives in transformers."""
+    return isinstance(module, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ()))
+
+
 def _refusal(layer: torch.nn.Module, quantizers: QuantizerSet) -> str:
+    if _is_conv1d(layer):
+        return "it is transformers' Conv1D, whose weight is [in, out]"
     if isinstance(layer, Linear) and isinstance(layer.weight, Frozen):
         return layer.weight.misfit(quantizers)
     if isinstance(layer, torch.nn.Linear) and not isinstance(layer, Linear):

@@ -110,6 +110,12 @@ def test_experts_with_an_unknown_activation_are_left_and_reported(transformers):
     assert step(model)[1].isfinite().all()
 
 
+def test_gpt2s_own_linear_layers_are_reported(transformers):
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2)
+    with pytest.warns(UserWarning, match=r"4 layer.*\n.*c_attn: .*Conv1D"):
+        assert tert.convert(transformers.GPT2LMHeadModel(config), create("current")) == ["lm_head"]
+
+
 def test_the_example_learns_as_bf16_does(transformers, tmp_path, capsys):
     import finetune_torch
     from tokenizers import Tokenizer, models, pre_tokenizers
