@@ -162,6 +162,13 @@ def test_each_layer_freezes(device, name, mode, casts):
     assert len(casts) <= (mode != "groupwise")
 
 
+def test_a_set_for_experts_is_refused_before_any_change():
+    layer, _ = build("linear")
+    with pytest.raises(ValueError, match="only experts take"):
+        terj.nnx.convert(layer, create("delayed", n_groups=2))
+    assert type(layer) is nnx.Linear
+
+
 def test_a_frozen_layer_keeps_its_dtype_and_its_kernel():
     layer, x = build("linear", use_bias=False)
     terj.nnx.convert(layer, CURRENT)

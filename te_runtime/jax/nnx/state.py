@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 from flax import nnx
 
-from te_runtime.api.quantizer import QuantizerSet
+from te_runtime.api.quantizer import Quantizer, QuantizerSet, require_set
 from te_runtime.core.aliases import Array, PyTree
 from te_runtime.jax.context import has_state
 from te_runtime.jax.serialization import own_copy
@@ -96,6 +96,8 @@ class Quantized(nnx.Module):
 
     def _fitted(self, quantizer_set: QuantizerSet | None) -> QuantizerSet | None:
         """The set as this layer needs it."""
+        if any(q and q.n_groups for q in _members(require_set(quantizer_set))):
+            raise ValueError("quantizer_set has n_groups, which only experts take; leave it out")
         return quantizer_set
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -125,6 +127,10 @@ def stored(quantizer_set: QuantizerSet | None, rngs: nnx.Rngs, position: int = 0
     return jax.tree.structure(quantizer_set)
 
 
+def _members(quantizers: QuantizerSet) -> tuple[Quantizer | None, ...]:
+    return quantizers.x, quantizers.kernel, quantizers.dgrad
+
+
 def over_stack(function: Callable[..., Any], depth: int) -> Callable[..., Any]:
     for _ in range(depth):
         function = jax.vmap(function)
@@ -148,8 +154,7 @@ def advance(model: nnx.Module, *gradients: PyTree) -> nnx.Module:
     for path, variable in nnx.to_flat_state(state):
         quantizers = variable.get_value()
         cotangents = [found[path].get_value() for found in seen if path in found]
-        members = quantizers.x, quantizers.kernel, quantizers.dgrad
-        delayed = any(q and q.amax_history is not None for q in members)
+        delayed = any(q and q.amax_history is not None for q in _members(quantizers))
         if delayed and len(cotangents) < max(len(seen), 1):
             raise ValueError(
                 f"the gradients hold no amax for {dotted(path)}; take them with "
