@@ -119,11 +119,9 @@ def _layer(
         raise ValueError(
             "a kernel that is already quantized takes no batch dimensions; use jax.vmap"
         )
-    function, sets = (
-        partial(_over_batch, Jax.now(precision), dtype, dims, weights),
-        weights.quantizers,
-    )
-    if weights.is_frozen or sets.x or sets.kernel or sets.dgrad:
+    function = partial(_over_batch, Jax.now(precision), dtype, dims, weights)
+    quantizers = weights.quantizers
+    if weights.is_frozen or quantizers.x or quantizers.kernel or quantizers.dgrad:
         return function(x, weights.kernel)
     return bilinear(function, x, weights.kernel)
 

@@ -59,7 +59,18 @@ def quantized(
         return rebuild(_evaluate(quantizer_set, jaxpr, found))
 
     def explain(*args: Any, **kwargs: Any) -> Survey:
-        return _traced(function, filter, args, kwargs)[1]
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        shapes = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
+        if not shapes:  # rebuilding the arguments would sort their dictionaries
+            return _traced(function, filter, args, kwargs)[1]
+        found = []
+
+        def look(arrays: dict[int, Array]) -> None:
+            given = structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+            found.append(_traced(function, filter, *given)[1])
+
+        jax.eval_shape(look, shapes)
+        return found[0]
 
     if not callable(function):
         raise TypeError(f"function is a {type(function).__name__}; pass something callable")
@@ -71,7 +82,7 @@ def _traced(
     function: Callable[..., Any], filter: Filter | None, args: Any, kwargs: Any
 ) -> tuple[Any, Survey, Callable[[Sequence[Array]], PyTree]]:
     """The arguments become constants of the trace, so those that are no arrays stay as they are."""
-    args = [jnp.asarray(x) if _is_numeric(x) else x for x in args]
+    args, kwargs = [*map(_in_jax, args)], {name: _in_jax(x) for name, x in kwargs.items()}
     results: list[Any] = []
 
     def arrays() -> list[Array]:
@@ -88,8 +99,10 @@ def _traced(
     return jaxpr, survey(jaxpr, origins, filter), rebuild
 
 
-def _is_numeric(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and jnp.issubdtype(x.dtype, jnp.floating)
+def _in_jax(x: Any) -> Any:
+    """NumPy would multiply two of its own arrays outside the trace."""
+    is_float = isinstance(x, np.ndarray) and jnp.issubdtype(x.dtype, jnp.floating)
+    return jnp.asarray(x) if is_float else x
 
 
 def _report(found: Survey) -> None:

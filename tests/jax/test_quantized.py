@@ -183,3 +183,15 @@ def test_jaxs_policy_inside_still_saves_the_product():
     model = terj.quantized(jax.checkpoint(lambda x, w: jnp.sin(x @ w), policy=policy), CURRENT)
     *arrays, dy = draw((16, 32), (32, 32), (16, 32))
     assert len(products(partial(both_passes, model), arrays, dy)) == 3
+
+
+def test_explain_takes_shapes_for_arrays():
+    function = terj.quantized(lambda params, x: jax.vmap(lambda r: params["w"] @ r)(x), CURRENT)
+    arrays = {"w": jnp.ones((16, 32))}, jnp.ones((8, 32))
+    (dot,) = function.explain(*jax.eval_shape(lambda: arrays)).taken
+    assert dot.kernel == "lhs" and [dot] == function.explain(*arrays).taken
+
+
+def test_numpy_arrays_may_come_by_keyword():
+    x, w = map(np.asarray, draw((16, 32), (32, 32)))
+    assert_near(terj.quantized(lambda x, w: x @ w, CURRENT)(x=x, w=w), dense(x, w), 1e-6)
