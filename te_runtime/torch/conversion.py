@@ -1,5 +1,6 @@
 """`convert`: a model's own layers, on te_runtime."""
 
+import sys
 import warnings
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ from te_runtime.api.quantizer import QuantizerSet, require_set
 from te_runtime.arrays.pytorch import is_wrapper
 from te_runtime.core.dtypes import WIDE, find_dtype
 from te_runtime.torch import experts, recipes
+from te_runtime.torch.frozen import Frozen
 from te_runtime.torch.modules import Linear
 from te_runtime.torch.state import QuantizerState
 
@@ -36,15 +38,18 @@ def convert(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    if any(q.n_groups for _, q in recipes.members_of(require_set(quantizer_set))):
+    quantizers = require_set(quantizer_set)
+    if any(q.n_groups for _, q in recipes.members_of(quantizers)):
         raise ValueError("quantizer_set has n_groups; leave it out, as each layer gets its own")
     layers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear) or experts.is_experts(module)
+        if isinstance(module, torch.nn.Linear) or experts.is_experts(module) or _is_conv1d(module)
         if filter is None or filter(name, module)
     }
-    left = {name: reason for name, layer in layers.items() if (reason := _refusal(layer))}
+    left = {
+        name: reason for name, layer in layers.items() if (reason := _refusal(layer, quantizers))
+    }
     report = "".join(f"\n  {name or 'the model'}: {reason}" for name, reason in left.items())
     changed = [name for name in layers if name not in left]
     if not changed:
@@ -61,7 +66,16 @@ def convert(
     return changed
 
 
-def _refusal(layer: torch.nn.Module) -> str:
+def _is_conv1d(module: torch.nn.Module) -> bool:
+    """The linear layer of GPT-2 and its relatives in transformers."""
+    return isinstance(module, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ()))
+
+
+def _refusal(layer: torch.nn.Module, quantizers: QuantizerSet) -> str:
+    if _is_conv1d(layer):
+        return "it is transformers' Conv1D, whose weight is [in, out]"
+    if isinstance(layer, Linear) and isinstance(layer.weight, Frozen):
+        return layer.weight.misfit(quantizers)
     if isinstance(layer, torch.nn.Linear) and not isinstance(layer, Linear):
         if type(layer) is torch.nn.modules.linear.NonDynamicallyQuantizableLinear:
             return "nn.MultiheadAttention reads its weight and never calls it"

@@ -162,6 +162,13 @@ def test_each_layer_freezes(device, name, mode, casts):
     assert len(casts) <= (mode != "groupwise")
 
 
+def test_a_set_for_experts_is_refused_before_any_change():
+    layer, _ = build("linear")
+    with pytest.raises(ValueError, match="only experts take"):
+        terj.nnx.convert(layer, create("delayed", n_groups=2))
+    assert type(layer) is nnx.Linear
+
+
 def test_a_frozen_layer_keeps_its_dtype_and_its_kernel():
     layer, x = build("linear", use_bias=False)
     terj.nnx.convert(layer, CURRENT)
@@ -169,6 +176,17 @@ def test_a_frozen_layer_keeps_its_dtype_and_its_kernel():
     assert layer(x.astype(jnp.bfloat16)).dtype == np.float32
     terj.nnx.convert(layer, None)
     assert_near(layer(x), x @ layer.kernel.get_value().dequantize(), 1e-6)
+
+
+def test_a_frozen_layer_that_cannot_take_the_recipe_is_left_working():
+    model = nnx.Sequential(*(nnx.Linear(32, 32, rngs=nnx.Rngs(seed)) for seed in range(2)))
+    for layer, mode in zip(model.layers, ("groupwise", "rowwise"), strict=True):
+        terj.nnx.convert(layer, create(mode))
+    terj.nnx.freeze(model)
+    expected = model(X)
+    with pytest.warns(UserWarning, match="layers.0: its frozen groupwise kernel"):
+        assert terj.nnx.convert(model, CURRENT) == [("layers", 1)]
+    assert_near(model(X), expected, 0.1)
 
 
 @pytest.mark.slow
