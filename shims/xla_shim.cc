@@ -43,6 +43,8 @@ struct Tape {
   uint64_t alignment;  // what the tape assumes of every buffer
   const char* detail;  // where a call may leave the reason for its failure
   std::mutex* enqueuing;
+  const char* range_name;  // null unless a profiler listens
+  uint64_t push_range, pop_range;  // NVTX's functions
 };
 
 constexpr int32_t kMaxGpus = 64;
@@ -187,7 +189,10 @@ ffi::Error Execute(CallSite* site, void* stream, int32_t device, ffi::RemainingA
 
   const std::lock_guard lock(*tape.enqueuing);
   const Call* failed = nullptr;
-  if (int status = Replay(tape, addresses.data(), &failed)) {
+  if (tape.range_name) Invoke(tape.push_range, tape.range_name);
+  const int status = Replay(tape, addresses.data(), &failed);
+  if (tape.range_name) Invoke(tape.pop_range);
+  if (status) {
     return Failure(failed->name + (" failed with status " + std::to_string(status)) + tape.detail);
   }
   return ffi::Error::Success();

@@ -299,11 +299,10 @@ def heuristic(
 
 def check_algorithm(
     handle: int, desc: MatmulDesc, layouts: list[MatrixLayout], algo: Algo
-) -> HeuristicResult | None:
-    """What the heuristic would say of `algo`, or None if it cannot run this product."""
+) -> HeuristicResult:
+    """What the heuristic would say of `algo`. A nonzero `state` says why it cannot run."""
     result, objects = HeuristicResult(), [item.handle for item in (desc, *layouts)]
     status = library.status("cublasLtMatmulAlgoCheck", handle, *objects, byref(algo), byref(result))
-    if status or result.state:
-        return None
+    result.state = status or result.state
     result.algo = algo  # the library leaves this field alone
     return result

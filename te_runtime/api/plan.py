@@ -14,7 +14,7 @@ from te_runtime.core.cache import BoundedCache
 from te_runtime.core.layout import Layout
 from te_runtime.executors.cuda import CudaExecutable
 from te_runtime.executors.device import Device
-from te_runtime.plans import autotune, explain
+from te_runtime.plans import autotune, editing, explain
 from te_runtime.plans.binding import (
     Arrays,
     Binding,
@@ -46,7 +46,7 @@ def _require_unchanged(given: Algorithm, named: Algorithm) -> None:
     if changed := {key for key, _ in given.config.items() ^ named.config.items()}:
         raise ValueError(
             f"algorithm's config differs from that of {named.name!r} in {sorted(changed)}, and a "
-            "changed config cannot be run; pass an entry of plan.algorithms as it is"
+            "changed config cannot be run; use algorithm.replace(), which checks the change"
         )
 
 
@@ -88,12 +88,13 @@ class Plan:
     @property
     def algorithms(self) -> tuple[Algorithm, ...]:
         """The candidates for the main step, the default first."""
-        return self._executable.algorithms
+        return tuple(editing.editable(it, self._executable) for it in self._executable.algorithms)
 
     @property
     def algorithm(self) -> Algorithm | None:
-        """The candidate in use."""
-        return self._executable.algorithm
+        """The candidate in use. Its `replace` gives one with another tile, split-K and so on."""
+        algorithm = self._executable.algorithm
+        return algorithm and editing.editable(algorithm, self._executable)
 
     @property
     def scratch_bytes(self) -> int:

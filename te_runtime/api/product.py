@@ -20,6 +20,7 @@ from te_runtime.core import activations
 from te_runtime.core.aliases import Array, DTypeLike, Stream
 from te_runtime.core.arch import Arch
 from te_runtime.core.dtypes import DType, as_dtype
+from te_runtime.core.limits import Limits
 from te_runtime.core.options import Options, current_options
 from te_runtime.core.storage import PLAIN, Storage
 from te_runtime.ops.gemm.dims import AxisPair
@@ -146,6 +147,7 @@ def _op(
         tf32=options.tf32,
         strict=options.strict,
         batch_invariant=options.batch_invariant,
+        limits=Limits(options.sm_count, options.workspace_bytes),
     )
 
 

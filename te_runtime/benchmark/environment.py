@@ -34,7 +34,7 @@ GPU_VERSIONS: dict[str, Callable[[], str]] = {
 
 def _changed_options() -> str:
     now, usual = current_options()._asdict(), Options()._asdict()
-    names = ("strict", "tf32", "batch_invariant")
+    names = ("strict", "tf32", "batch_invariant", "sm_count", "workspace_bytes")
     return ", ".join(f"{name}={now[name]}" for name in names if now[name] != usual[name])
 
 

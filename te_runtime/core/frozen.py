@@ -16,7 +16,7 @@ class FrozenDict(dict[str, Any]):
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(
             "this describes a plan, and changing it would not change what runs; make a plan with "
-            "other arguments, or with another entry of plan.algorithms"
+            "other arguments, or with algorithm=plan.algorithm.replace(...)"
         )
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse

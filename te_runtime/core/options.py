@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from te_runtime.core.arch import Arch
@@ -19,6 +20,8 @@ class Options(NamedTuple):
     tf32: bool = True
     jax_route: str | None = None
     batch_invariant: bool = False
+    sm_count: int = 0
+    workspace_bytes: int | None = None
 
 
 _DEFAULTS = Options()
@@ -58,6 +61,16 @@ def _forget_traces() -> None:
         jax.clear_caches()
 
 
+def _count(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} is {value!r}; it must be an integer")
+    if not 0 <= int(value) < 1 << 40:
+        raise ValueError(f"{name} is {value}; it must be at least 0 and below 2^40")
+    return int(value)
+
+
 @contextmanager
 def options(
     *,
@@ -66,6 +79,8 @@ def options(
     tf32: bool | None = None,
     jax_route: str | None = None,
     batch_invariant: bool | None = None,
+    sm_count: int | None = None,
+    workspace_bytes: int | None = None,
 ) -> Iterator[None]:
     """Change settings for this thread inside a `with` block. None keeps the outer setting.
 
@@ -76,6 +91,9 @@ def options(
         jax_route: "ffi", "buffer_callback" or "pure_callback". By default "ffi", or
             "buffer_callback" where there is no C++ compiler.
         batch_invariant: give each row of a product the same bits, however many rows there are.
+        sm_count: plan products for at most this many SMs; 0, the default, means all.
+        workspace_bytes: the most workspace that cuBLASLt may use. By default 32 MiB, or 4 MiB
+            before Hopper.
     """
     if arch is not None:
         Arch.named(arch)
@@ -86,6 +104,8 @@ def options(
         if flag not in (None, True, False):
             raise TypeError(f"{name} is {flag!r}; it must be True or False")
     given: dict[str, Any] = {"arch": arch, "jax_route": jax_route, **flags}
+    given["sm_count"] = _count("sm_count", sm_count)
+    given["workspace_bytes"] = _count("workspace_bytes", workspace_bytes)
     updated = _current.get()._replace(**{k: v for k, v in given.items() if v is not None})
     with ExitStack() as stack:
         stack.callback(_current.reset, _current.set(updated))

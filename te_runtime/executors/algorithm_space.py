@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from te_bindings import cublaslt as lt
 from te_runtime.executors.device import Device
-from te_runtime.executors.matmul import UNSPLIT, Descriptors
+from te_runtime.executors.matmul import UNSPLIT, Descriptors, name_of
 from te_runtime.steps.step import Algorithm
 
 _CLUSTERS = [shape.value for shape in lt.ClusterShape]
@@ -20,7 +20,7 @@ def config_of(name: str) -> dict[str, int] | None:
     config = dict.fromkeys(lt.AlgoAttribute.__members__, 0)
     for setting in settings:
         key, _, value = setting.upper().partition("=")
-        if key not in config or not value.isdecimal() or len(value) > 9:
+        if key not in config or not value.removeprefix("-").isdecimal() or len(value) > 9:
             return None
         config[key] = int(value)
     return config if library == "cuBLASLt" else None
@@ -37,15 +37,26 @@ class AlgorithmSpace:
     ) -> None:
         self._objects, self._device = objects, device
         self._families = {algorithm.config["ID"]: algorithm for algorithm in reversed(offered)}
-        self._checked: dict[tuple[int, ...], tuple[Algorithm, float] | None] = {}
+        self._checked: dict[tuple[int, ...], tuple[Algorithm, float] | str] = {}
 
     def named(self, name: str, *, pinned: bool = False) -> Algorithm | None:
-        """None if it must not run. If the user has `pinned` it, a known defect is an error."""
-        config = config_of(name)
-        if pinned and config and self._objects.is_wrong(self._device, config):
+        """None if it must not run. If the user has `pinned` it, the reason is an error."""
+        if not (config := config_of(name)):
+            return None
+        if pinned and self._objects.is_wrong(self._device, config):
             raise ValueError(f"algorithm is {name!r}, but {self._objects.defect}, or pin another")
-        found = self._check(config) if config else None
-        return found[0] if found and found[0].name == name else None
+        found = self.verdict(config)
+        if pinned and isinstance(found, str):
+            raise ValueError(f"algorithm is {name!r}, which is not among this plan's: {found}")
+        return found if isinstance(found, Algorithm) and found.name == name else None
+
+    def verdict(self, config: Mapping[str, int]) -> Algorithm | str:
+        """The algorithm with exactly this config, or why it must not run."""
+        if isinstance(found := self._verdict(config), str):
+            return found
+        if found[0].name != name_of(config):
+            return f"cuBLASLt would run {found[0].name!r} in its place"
+        return found[0]
 
     def neighbours(self, algorithm: Algorithm) -> Iterator[Algorithm]:
         """Those that differ in one choice."""
@@ -86,10 +97,12 @@ class AlgorithmSpace:
         return sorted(waves, key=distance)[:_NEAREST_TILES]
 
     def _check(self, config: Mapping[str, int]) -> tuple[Algorithm, float] | None:
+        return None if isinstance(found := self._verdict(config), str) else found
+
+    def _verdict(self, config: Mapping[str, int]) -> tuple[Algorithm, float] | str:
+        if (family := self._families.get(config["ID"])) is None:
+            return f"the heuristic offers only ID {sorted(self._families)} for these arrays"
         key = tuple(config[attribute.name] for attribute in lt.AlgoAttribute)
         if key not in self._checked:
-            family = self._families.get(config["ID"])
-            self._checked[key] = (
-                self._objects.checked(self._device, family, config) if family else None
-            )
+            self._checked[key] = self._objects.verdict(self._device, family, config)
         return self._checked[key]

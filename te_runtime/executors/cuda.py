@@ -118,9 +118,8 @@ class CudaExecutable:
     def _choose(self, step: Step, algorithms: tuple[Algorithm, ...]) -> Algorithm:
         """The pinned algorithm, else the stored one, else the first."""
         self.algorithms, self.algorithm = algorithms, algorithms[0]
-        wanted = (
-            self._pinned if isinstance(self._pinned, str) else tunings.lookup(self.device, step)
-        )
+        if not isinstance(wanted := self._pinned, str):
+            wanted = tunings.lookup(self.device, step, self.planned.arch.sm_count)
         names = [algorithm.name for algorithm in algorithms]
         if self.space and wanted and wanted not in names:
             found = self.space.named(wanted, pinned=wanted == self._pinned)

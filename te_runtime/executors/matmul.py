@@ -83,19 +83,33 @@ class Descriptors:
         self, device: Device, family: Algorithm, config: Mapping[str, int]
     ) -> tuple[Algorithm, float] | None:
         """`family` with other settings and its waves, if that runs and is not known to be wrong."""
+        verdict = self.verdict(device, family, config)
+        return None if isinstance(verdict, str) else verdict
+
+    def verdict(
+        self, device: Device, family: Algorithm, config: Mapping[str, int]
+    ) -> tuple[Algorithm, float] | str:
+        """What `checked` gives, or the reason in place of None."""
         in_float32 = (lt.ReductionScheme.NONE, lt.ReductionScheme.COMPUTE_TYPE)
         if config["REDUCTION_SCHEME"] not in in_float32 and self._step.d.dtype is not DType.F32:
-            return None
+            return "that reduction scheme would round the partial sums to the result's type"
+        if config["SPLITK_NUM"] > (k := self._step.mnk[2]):
+            return f"K is {k}, so some splits would be empty"
         if self.is_wrong(device, config):
-            return None
+            return str(self.defect)
         algo = lt.Algo.from_buffer_copy(family.handle)
         for name, value in config.items():
             if value != family.config[name] and not algo.set(lt.AlgoAttribute[name], value):
-                return None
+                return f"cuBLASLt refuses to set {name} to {value}"
         with device.current():
             result = lt.check_algorithm(device.cublaslt_handle, self.desc, self.layouts, algo)
-        if result is None or result.workspaceSize > device.arch.family.workspace_bytes:
-            return None
+        if result.state:
+            return f"cublasLtMatmulAlgoCheck answers {lt.library.describe_status(result.state)}"
+        if result.workspaceSize > (allowed := self._step.allowed_workspace(device.arch)):
+            return (
+                f"it needs {result.workspaceSize:,} bytes of workspace, and may use {allowed:,}; "
+                "plan inside ter.options(workspace_bytes=...) to allow more"
+            )
         return _algorithm(result), result.wavesCount
 
     def is_wrong(self, device: Device, config: Mapping[str, int]) -> bool:
@@ -106,7 +120,7 @@ class Descriptors:
     def _ask(self, device: Device, reduction_schemes: int) -> dict[Algorithm, float]:
         """Algorithms, with how many times each fills the GPU."""
         values = {
-            "MAX_WORKSPACE_BYTES": device.arch.family.workspace_bytes,
+            "MAX_WORKSPACE_BYTES": self._step.allowed_workspace(device.arch),
             "REDUCTION_SCHEME_MASK": reduction_schemes,
         }
         for name, matrix in self._step.matrices.items():
@@ -140,5 +154,9 @@ def _layout(values: dict[str, Any]) -> lt.MatrixLayout:
 def _algorithm(result: lt.HeuristicResult) -> Algorithm:
     algo = lt.Algo.from_buffer_copy(result.algo)
     config = {attribute.name: algo.get(attribute) for attribute in lt.AlgoAttribute}
-    name = " ".join(f"{key.lower()}={value}" for key, value in config.items() if value)
-    return Algorithm(f"cuBLASLt {name}", config, result.workspaceSize, algo)
+    return Algorithm(name_of(config), config, result.workspaceSize, algo)
+
+
+def name_of(config: Mapping[str, int]) -> str:
+    settings = (f"{key.lower()}={value}" for key, value in config.items() if value)
+    return " ".join(["cuBLASLt", *settings])

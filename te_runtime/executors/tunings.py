@@ -23,10 +23,10 @@ FORMAT_VERSION = 1
 _log = logging.getLogger(__name__)
 
 
-def _key(device: Device, step: Step) -> dict[str, Any]:
+def _key(device: Device, step: Step, sm_count: int) -> dict[str, Any]:
     return {
         "gpu": device.name,
-        "sm_count": device.arch.sm_count,
+        "sm_count": sm_count or device.arch.sm_count,
         "cublaslt": cublaslt.version(),
         "step": json.loads(step.tuning_key or "null"),
     }
@@ -45,17 +45,19 @@ def check(record: Record, path: Path | None = None) -> None:
         raise ValueError("it was made for another problem")
 
 
-def lookup(device: Device, step: Step) -> str | None:
-    """The stored algorithm's name."""
-    path = _path(_key(device, step))
+def lookup(device: Device, step: Step, sm_count: int = 0) -> str | None:
+    """The stored algorithm's name. A plan for fewer SMs than the device has gives `sm_count`."""
+    path = _path(_key(device, step, sm_count))
     if (record := records.read(path, partial(check, path=path))) is None:
         return None
     _log.debug("found the tuning %r in %s", record["algorithm"], path)
     return str(record["algorithm"])
 
 
-def save(device: Device, step: Step, choice: Algorithm, seconds: Mapping[str, float]) -> None:
-    key = _key(device, step)
+def save(
+    device: Device, step: Step, choice: Algorithm, seconds: Mapping[str, float], sm_count: int = 0
+) -> None:
+    key = _key(device, step, sm_count)
     try:
         store({"format": FORMAT_VERSION, "key": key, "algorithm": choice.name, "seconds": seconds})
     except OSError as error:

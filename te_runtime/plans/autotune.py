@@ -56,7 +56,7 @@ def autotune(spec: Spec, executable: CudaExecutable, budget: float | None) -> Al
     winner = (fastest if final[fastest] < (1 - _NOISE) * final[default] else default).algorithm
     assert winner
     seconds = {c.algorithm.name: each for c, each in (rough | final).items() if c.algorithm}
-    tunings.save(device, program.main_step, winner, seconds)
+    tunings.save(device, program.main_step, winner, seconds, program.arch.sm_count)
     forget_choices()
     return winner
 

@@ -19,6 +19,7 @@ from te_runtime.executors.cuda import CudaExecutable
 from te_runtime.executors.device import get_device
 from te_runtime.plans.overlap import overlap_ranges, refuse_overlap
 from te_runtime.plans.prepare import Executable, Target
+from te_runtime.plans.ranges import in_range
 from te_runtime.plans.spec import Spec
 
 Arrays: TypeAlias = Mapping[str, Array]  # by name, with "out" last if it is there
@@ -90,7 +91,7 @@ class Binding:
         ]
         self._scratch_bytes = executable.scratch_bytes
         self._writes_only_out = self._has_out and not (self._allocators or self._scratch_bytes)
-        self._run = executable.run
+        self._run = in_range(executable.run, spec)
         self._current_stream = self._library.stream_getter(self._ordinal)
         self._device = executable.device if isinstance(executable, CudaExecutable) else None
         self._scratch: Callable[[int], Block] = partial(self._library.scratch, self._ordinal)

@@ -66,7 +66,7 @@ class Trial:
         copies = timing.copies_to_outgrow(default.device.l2_bytes, nbytes)
         self._sets = [_buffers(spec, rng) for _ in range(copies)]
         self._out = self._sets[0][len(spec.inputs)]
-        workspace = default.device.arch.family.workspace_bytes
+        workspace = default.planned.most_workspace_bytes
         self._scratch = import_cupy().cuda.alloc(default.planned.most_scratch_bytes + workspace)
         # Far above what the order of summation changes, and far below a wrong result.
         layouts = (spec.inputs | spec.outputs).values()

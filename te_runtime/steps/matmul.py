@@ -97,6 +97,7 @@ class Matmul(Step):
     tf32: bool = False
     sm_count: int = 0  # how many SMs to plan on, where some are left to a transfer
     batch_invariant: bool = False  # its algorithm must not depend on D's columns, the user's rows
+    workspace_bytes: int | None = None  # the most that it may use, where the user has said
 
     def __str__(self) -> str:
         m, n, k = self.mnk
@@ -110,8 +111,12 @@ class Matmul(Step):
             "tf32" * self.tf32,
             "batch-invariant" * self.batch_invariant,
             f"SMs={self.sm_count}" * bool(self.sm_count),
+            f"workspace<={self.workspace_bytes}" * (self.workspace_bytes is not None),
         ]
         return " ".join(filter(None, terms))
+
+    def allowed_workspace(self, arch: Arch) -> int:
+        return arch.family.workspace_bytes if self.workspace_bytes is None else self.workspace_bytes
 
     def with_rows(self, rows: int) -> "Matmul":
         """For the heuristic only: the same product on packed matrices, with that many rows."""
@@ -218,6 +223,7 @@ class Matmul(Step):
     def tuning_key(self) -> str:
         facts = self.descriptor | dict.fromkeys(self.pointers, True)
         facts |= {"batch_invariant": True} if self.batch_invariant else {}
+        facts |= {} if self.workspace_bytes is None else {"workspace": self.workspace_bytes}
         alignments = [view.row_alignment for view in self.matrices.values()]
         return json.dumps({**facts, "alignments": alignments, "reads_c": bool(self.c)})
 

@@ -10,6 +10,7 @@ from te_runtime.core.dtypes import DType
 from te_runtime.core.errors import UnsupportedError
 from te_runtime.core.layout import Layout, round_up
 from te_runtime.steps.copy import Copy, Fill
+from te_runtime.steps.matmul import Matmul
 from te_runtime.steps.step import Algorithm, Step, View
 
 SCRATCH_ALIGNMENT = 256  # what cuBLASLt asks of its workspace
@@ -33,6 +34,12 @@ class Program:
     def most_scratch_bytes(self) -> int:
         """Whichever algorithm is chosen."""
         return max(self.scratch_bytes, self.rival.scratch_bytes if self.rival else 0)
+
+    @property
+    def most_workspace_bytes(self) -> int:
+        """Of cuBLASLt's, whichever algorithm is chosen."""
+        matmuls = (step for step in self.steps if isinstance(step, Matmul))
+        return max((step.allowed_workspace(self.arch) for step in matmuls), default=0)
 
     def locate(self, view: View) -> tuple[int, int]:
         """Which of a run's addresses the view starts from, and how many bytes further on."""

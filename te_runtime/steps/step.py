@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self, TypeAlias
+from typing import ClassVar, Protocol, Self, TypeAlias
 
 from te_runtime.core.arch import Arch
 from te_runtime.core.dtypes import DType, HostArray
 from te_runtime.core.expression import ON_AXIS, lane_shape, without_lanes
-from te_runtime.core.frozen import FrozenDict
 from te_runtime.core.layout import MAX_ALIGNMENT, Layout
+from te_runtime.steps.algorithm import Algorithm as Algorithm
 
 
 @dataclass(frozen=True)
@@ -79,23 +79,6 @@ class Memory(Protocol):
 
     def store(self, view: View, values: HostArray) -> None:
         """Round float32 values to the view's type, and write them."""
-
-
-@dataclass(frozen=True)
-class Algorithm:
-    """One way to run a plan's main step.
-
-    `config` holds what tells it from the others: for cuBLASLt, the CUBLASLT_ALGO_CONFIG values.
-    It is read-only, and a plan refuses an algorithm whose `config` is not that of its name.
-    """
-
-    name: str
-    config: Mapping[str, int] = field(default_factory=dict, compare=False)
-    workspace_bytes: int = field(default=0, compare=False)
-    handle: Any = field(default=None, compare=False, repr=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "config", FrozenDict(self.config))
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ from te_runtime.torch.tracing import LIBRARY, is_traced
 
 def options_text() -> str:
     """The `ter.options` in force. torch.compile traces this, and so guards them."""
-    arch, strict, tf32, _, batch_invariant = of_thread.fields
-    return f"{arch!r}, {strict}, {tf32}, None, {batch_invariant}"
+    arch, strict, tf32, _, batch_invariant, sm_count, workspace_bytes = of_thread.fields
+    return f"{arch!r}, {strict}, {tf32}, None, {batch_invariant}, {sm_count}, {workspace_bytes}"
 
 
 @lru_cache(maxsize=256)

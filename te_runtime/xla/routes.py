@@ -20,6 +20,7 @@ from te_runtime.core.errors import UnsupportedError
 from te_runtime.core.layout import round_up
 from te_runtime.executors.device import Device, get_device
 from te_runtime.plans.binding import Binding, probe_all
+from te_runtime.plans.ranges import in_range
 from te_runtime.steps.program import SCRATCH_ALIGNMENT
 from te_runtime.xla import cpu, private, shim
 from te_runtime.xla.site import Site
@@ -61,7 +62,8 @@ def _run_in_place(site: Site, on_gpu: bool, context: Any, results: Any, *operand
     gpu = get_device(results[-1].__dlpack_device__()[1]) if on_gpu else None
     stream = context.stream if gpu else 0
     with gpu.current() if gpu else cpu.keeping_subnormals():
-        site.executable(gpu).run([*addresses, round_up(scratch, SCRATCH_ALIGNMENT), stream])
+        run = in_range(site.executable(gpu).run, site.spec)
+        run([*addresses, round_up(scratch, SCRATCH_ALIGNMENT), stream])
 
 
 def _run_through_host(site: Site, gpu: Device | None, *operands: Array) -> list[Array]:

@@ -19,6 +19,7 @@ from te_runtime.executors.cuda import CudaExecutable
 from te_runtime.executors.device import get_device
 from te_runtime.executors.tape import Address, Tape, TapeBuilder
 from te_runtime.plans.prepare import Executable
+from te_runtime.plans.ranges import range_of
 from te_runtime.xla import cpu, gpus, private
 from te_runtime.xla.build import load_shim
 from te_runtime.xla.site import Site
@@ -62,6 +63,9 @@ class NativeTape(ctypes.Structure):
         ("alignment", c_uint64),
         ("detail", c_void_p),
         ("enqueuing", c_void_p),
+        ("range_name", c_char_p),
+        ("push_range", c_uint64),
+        ("pop_range", c_uint64),
     )
 
     def __init__(self, tape: Tape, buffer_count: int, scratch_bytes: int, alignment: int) -> None:
@@ -177,6 +181,8 @@ class Shim:
             executable = site.executable(None if ordinal == CPU else get_device(ordinal))
             if (tape := self._tapes.get(executable)) is None:
                 tape = _native_tape(executable)
+                if named := range_of(site.spec):
+                    tape.range_name, tape.push_range, tape.pop_range = named
                 tape.enqueuing = self.dll.te_new_mutex()
                 weakref.finalize(tape, self.dll.te_delete_mutex, tape.enqueuing).atexit = False
                 self._tapes[executable] = tape

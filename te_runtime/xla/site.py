@@ -13,7 +13,6 @@ from te_runtime.ops.collective.base import Collective
 from te_runtime.ops.gemm.op import Product
 from te_runtime.plans.prepare import Executable, Pinned, Target, planned, prepare
 from te_runtime.plans.spec import Spec
-from te_runtime.steps.matmul import Matmul
 from te_runtime.steps.program import SCRATCH_ALIGNMENT
 from te_runtime.xla import cpu, gpus
 
@@ -58,8 +57,7 @@ class Site:
     def scratch_bytes(self, gpu: Device | None) -> int:
         """Enough for any algorithm, so that tuning does not change the compiled program."""
         program = self.executable(gpu).planned
-        uses_cublaslt = gpu and any(isinstance(step, Matmul) for step in program.steps)
-        workspace = program.arch.family.workspace_bytes if uses_cublaslt else 0
+        workspace = program.most_workspace_bytes if gpu else 0
         op, scratch = self.spec.op, program.most_scratch_bytes
         if isinstance(op, Collective) and op.rank is None:  # all ranks must compile one program
             # A product's ranks all do alike, and planning each would take quadratic time.

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from te_bindings import cublaslt, dlpack, driver, nccl
+from te_bindings import cublaslt, cublaslt_shapes, dlpack, driver, nccl
 from tests.bindings import headers
 
 MODULES = (cublaslt, dlpack, driver, nccl)
@@ -60,6 +60,22 @@ def test_enum_values(module):
     ]
     conditions += [f"{name} == {it}" for name, it in vars(module).items() if name.startswith("CU")]
     headers.assert_in_cpp(module, conditions)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "names"),
+    [
+        ("MATMUL_TILE", cublaslt_shapes.TILES),
+        ("MATMUL_STAGES", cublaslt_shapes.STAGES),
+        ("CLUSTER_SHAPE", cublaslt_shapes.CLUSTERS),
+    ],
+)
+def test_the_names_of_shapes(prefix, names):
+    """An older header may end sooner, and a newer one later."""
+    pairs = re.findall(rf"CUBLASLT_{prefix}_(\d\w+)\s*=\s*(\d+)", headers.source(cublaslt))
+    declared = {int(value): name for name, value in pairs}
+    common = range(min(max(declared), max(names)) + 1)
+    assert [names.get(it) for it in common] == [declared.get(it) for it in common]
 
 
 @pytest.mark.parametrize("name", ["Float8_e4m3fn", "Float8_e5m2", "Float8_e8m0fnu"])

@@ -30,6 +30,9 @@ def test_a_running_thread_is_not_affected():
     [
         ({"arch": "sm_75"}, ValueError, "'sm_75'.*sm_90"),
         ({"strict": "yes"}, TypeError, "strict is 'yes'"),
+        ({"sm_count": -1}, ValueError, "sm_count is -1"),
+        ({"sm_count": True}, TypeError, "sm_count is True"),
+        ({"workspace_bytes": "4MiB"}, TypeError, "workspace_bytes is '4MiB'"),
         ({"jax_route": "fast"}, ValueError, "'fast'.*ffi"),
     ],
 )

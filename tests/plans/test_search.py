@@ -67,7 +67,7 @@ def library(monkeypatch, tmp_path):
 
     def check(handle, desc, layouts, algo):
         if algo.get(TILE) > 30 or algo.get(CLUSTER) > 3:
-            return None
+            return lt.HeuristicResult(algo, 0, lt.Status.NOT_SUPPORTED)
         return lt.HeuristicResult(algo, (algo.get(SPLITS) > 8) << 30, 0, 40 / algo.get(TILE))
 
     class Layout(lt.MatrixLayout):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from te_runtime.core.layout import Layout
+from te_runtime.core.limits import NO_LIMITS, Limits
 from te_runtime.core.scaling import require_one_family
 from te_runtime.core.storage import PLAIN, Labels, Storage
 from te_runtime.ops.gemm.epilogue import Epilogue, Extents
@@ -32,6 +33,7 @@ class Product(Op, kind="product"):
     fast_accum: bool | None = None
     tf32: bool = True
     batch_invariant: bool = False
+    limits: Limits = NO_LIMITS
 
     @abstractmethod
     def accumulator(self, arrays: Layouts) -> tuple[Extents, int]:
