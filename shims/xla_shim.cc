@@ -43,7 +43,7 @@ struct Tape {
   uint64_t alignment;  // what the tape assumes of every buffer
   const char* detail;  // where a call may leave the reason for its failure
   std::mutex* enqueuing;
-  const char* range_name;  // null unless a profiler listens
+  const char* range_name;          // null unless a profiler listens
   uint64_t push_range, pop_range;  // NVTX's functions
 };
 

@@ -4,10 +4,12 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from te_runtime.benchmark import display
+from te_runtime.benchmark import display, frames
+from te_runtime.benchmark.figures import canvas, series
+from te_runtime.benchmark.figures.changes import draw as draw_changes
 from te_runtime.benchmark.row import IDENTITY, Row, Run
 from te_runtime.benchmark.table import Page
 
@@ -125,6 +127,29 @@ class Comparison:
             for it in self.changes
         ]
         return {"speedup": self.speedup, "differences": self.differences, "changes": changes}
+
+    def to_markdown(self) -> str:
+        """The printed table, with its heading and notes, in GitHub's Markdown."""
+        return self._page().markdown()
+
+    def to_pandas(self) -> Any:
+        """A DataFrame of the changes as `to_dict` has them. Its `attrs` hold both runs."""
+        types = {name: frames.ROW_TYPES[name] for name in IDENTITY}
+        types |= dict.fromkeys(("before", "after", "speedup", "noise"), float | None)
+        runs = {"before": asdict(self.before), "after": asdict(self.after)}
+        return frames.frame(self.to_dict()["changes"], types | {"verdict": str}, runs)
+
+    def plot(self) -> Any:
+        """The speed-ups as a matplotlib Figure."""
+        notes = self._page().notes
+        if self.speedup is None:
+            raise ValueError(f"there is nothing to plot: {notes[0]}")
+        common = series.common_label([change.row for change in self.changes], series.SHAPE)
+        title = f"te_runtime on {display.hardware(self.after)}{common and ': '}{common}"
+        when = f"before: {self.before.created}; after: {self.after.created}"
+        with canvas.new_figure(title, [when, *notes]) as figure:
+            draw_changes(figure, self.changes)
+        return figure
 
     def _page(self) -> Page:
         headers, labels = display.labels([change.row for change in self.changes])

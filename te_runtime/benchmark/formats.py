@@ -17,7 +17,7 @@ RESULT_BYTES = 128 << 20
 _CONTENT = "te_runtime sweep"
 _FORMULA = ("=", "+", "-", "@", "'", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _LARGEST = 1e300
-_ADDED = ("accumulation",)  # fields that release 0.1.0 did not save
+_ADDED = ("accumulation", "moved_bytes")  # fields that release 0.1.0 did not save
 
 
 def to_dict(run: Run, rows: Sequence[Row]) -> dict[str, Any]:

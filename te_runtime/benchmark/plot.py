@@ -1,38 +1,61 @@
-"""A sweep's throughput as a figure: bars for a few rows, and points for many."""
+"""A sweep as a figure: which kind, of which rows, and what its heading must say."""
 
 import io
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from te_runtime.benchmark.display import hardware
-from te_runtime.benchmark.row import PEERS, Row, Run
-from te_runtime.benchmark.table import printable
+from te_runtime.benchmark.figures import bars, canvas, lines, roofline, series
+from te_runtime.benchmark.figures.series import METRICS, SHAPE, is_sound, value_of
+from te_runtime.benchmark.row import IDENTITY, Row, Run
 
-_MOST_BARS = 60
-_LABEL_CHARACTERS = 40
-_MARKERS = {"xla": "D", "torch": "o"}
-_PLAIN = {"text.parse_math": False, "text.usetex": False}  # names are never mathtext or TeX
+KINDS = ("bars", "lines", "roofline")
+_MOST_DEFAULT_BARS = 60
+_MOST_CATEGORIES = 30
+_LONGEST_CATEGORY = 24
+_MOST_SERIES = 40  # whose colours and markers differ
 
 
-def draw(run: Run, rows: Sequence[Row]) -> Any:
-    """A matplotlib Figure, made without pyplot, so that it needs no display."""
-    import matplotlib
-    from matplotlib.figure import Figure
+def draw(
+    run: Run,
+    rows: Sequence[Row],
+    kind: str | None,
+    x: str | None,
+    y: str,
+    by: str | Sequence[str] | None,
+) -> Any:
+    _require("y", y, METRICS)
+    if x is not None:
+        _require("x", x, (*IDENTITY, "flops"))
+    if kind is None:
+        kind = "lines" if x or len(rows) > _MOST_DEFAULT_BARS else "bars"
+    _require("kind", kind, KINDS)
+    if (x and kind != "lines") or (kind == "roofline" and y != "tflops"):
+        raise ValueError(f"a plot of kind {kind!r} takes no {'x' if x else 'y'}; leave it out")
+    x = (x or "flops") if kind == "lines" else None
+    names = {it for row in rows if x and isinstance(it := value_of(row, x), str)}
+    if len(names) > _MOST_CATEGORIES or any(len(it) > _LONGEST_CATEGORY for it in names):
+        kind, x = "bars", None  # whose labels have room
 
-    rows = [row for row in rows if row.tflops or row.failure]
-    if not any(map(_counts, rows)):
-        raise ValueError("no row has a correct, timed result, so there is nothing to plot")
-    as_bars = len(rows) <= _MOST_BARS
-    with matplotlib.rc_context(_PLAIN):  # type: ignore[arg-type]
-        size = (11, 1.8 + 0.3 * len(rows)) if as_bars else (10, 6)
-        figure = Figure(figsize=size, dpi=120, layout="constrained")
-        axes = figure.add_subplot()
-        (_bars if as_bars else _points)(axes, rows)
-        shared = ", with ranks sharing it" * any(row.contended for row in rows)
-        figure.suptitle(printable(f"te_runtime on {hardware(run)}{shared}"))
-        figure.legend(loc="outside lower center", ncols=5, frameon=False)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.set_axisbelow(True)
+    gaps = [_gap(row, kind, x, y) for row in rows]
+    shown = [row for row, gap in zip(rows, gaps, strict=True) if not gap]
+    counts = ", ".join(f"{n} {gap}" for gap, n in Counter(filter(None, gaps)).items())
+    if not any(map(is_sound, shown)):
+        raise ValueError(
+            f"there is nothing to plot: {counts or 'no row has a correct, timed result'}"
+        )
+    fields = _colour_fields(shown, by, x, len(canvas.COLOURS) if kind == "bars" else _MOST_SERIES)
+    shared = ", with ranks sharing it" * any(row.contended for row in shown)
+    common = series.common_label(shown, fields if kind == "lines" else [*fields, *SHAPE])
+    notes = ["; ".join(filter(None, [common, run.options, counts and f"rows left out: {counts}"]))]
+    with canvas.new_figure(f"te_runtime on {hardware(run)}{shared}", notes) as figure:
+        if kind == "roofline":
+            roofline.draw(figure, run, shown, fields)
+        elif x:
+            lines.draw(figure, shown, METRICS[y], fields, x)
+        else:
+            bars.draw(figure, shown, METRICS[y], fields)
     return figure
 
 
@@ -42,56 +65,31 @@ def image(figure: Any, suffix: str) -> bytes:
     return output.getvalue()
 
 
-def _counts(row: Row) -> bool:
-    return bool(row.tflops and row.seconds) and row.correct is not False
+def _require(name: str, value: Any, choices: Any) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; choose from {', '.join(choices)}")
 
 
-def _series(rows: Sequence[Row]) -> dict[str, list[tuple[int, Row, float]]]:
-    """For each precision, its sound rows with their positions and TFLOP/s."""
-    series: dict[str, list[tuple[int, Row, float]]] = {}
-    for position, row in enumerate(rows):
-        if _counts(row):
-            series.setdefault(printable(row.precision), []).append((position, row, row.tflops or 0))
-    return series
+def _gap(row: Row, kind: str, x: str | None, y: str) -> str | None:
+    """Why the row is left out. Bars keep a place for one that failed."""
+    if not is_sound(row):
+        return None if kind == "bars" else "wrong" if row.correct is False else "failed"
+    if not getattr(row, y):
+        return f"without {y}"
+    if x and value_of(row, x) is None:
+        return f"without {x}"
+    return (
+        "without a count of bytes" if kind == "roofline" and not roofline.moved_bytes(row) else None
+    )
 
 
-def _label(row: Row) -> str:
-    name = printable(row.name)
-    name = name if len(name) <= _LABEL_CHARACTERS else f"{name[: _LABEL_CHARACTERS - 3]}..."
-    return "   ".join(filter(None, [name, row.size, *map(printable, (row.precision, row.form))]))
-
-
-def _bars(axes: Any, rows: Sequence[Row]) -> None:
-    for precision, members in _series(rows).items():
-        positions, _, rates = zip(*members, strict=True)
-        whiskers = list(zip(*(_whiskers(row, rate) for _, row, rate in members), strict=True))
-        axes.barh(positions, rates, xerr=whiskers, label=precision, ecolor="0.3")
-    for peer, label in PEERS.items():
-        ratios = [(i, row.tflops, getattr(row, peer)) for i, row in enumerate(rows) if _counts(row)]
-        if points := [(rate / ratio, i) for i, rate, ratio in ratios if ratio]:
-            style = {"facecolors": "white", "edgecolors": "black", "zorder": 3}
-            axes.scatter(*zip(*points, strict=True), marker=_MARKERS[peer], label=label, **style)
-    for position, row in enumerate(rows):
-        if not _counts(row):
-            axes.text(0, position, " failed" if row.failure else " wrong", va="center", color="red")
-    axes.set_yticks(range(len(rows)), list(map(_label, rows)), fontsize=9)
-    axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel="TFLOP/s (whiskers: slowest to fastest round)")
-    axes.grid(axis="x", color="0.9")
-
-
-def _whiskers(row: Row, rate: float) -> tuple[float, float]:
-    rates = [rate * (row.seconds or 0) / seconds for seconds in row.samples if seconds] or [rate]
-    return max(rate - min(rates), 0), max(max(rates) - rate, 0)
-
-
-def _points(axes: Any, rows: Sequence[Row]) -> None:
-    from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
-
-    for precision, members in _series(rows).items():
-        points = [(rate * 1e12 * (row.seconds or 0), rate) for _, row, rate in members]
-        axes.scatter(*zip(*points, strict=True), s=14, alpha=0.7, label=precision)
-    axes.set(xscale="log", xlabel="FLOPs of one product", ylabel="TFLOP/s", ylim=(0, None))
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(EngFormatter())  # the default writes mathtext
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.grid(color="0.9")
+def _colour_fields(rows: Sequence[Row], by: Any, x: str | None, most: int) -> list[str]:
+    if by is None:
+        fields = series.colour_fields(rows, x)
+        return fields if len(series.by_fields(rows, fields)) <= most else []
+    fields = list(by) if isinstance(by, list | tuple) else [by]
+    for field in fields:
+        _require("by", field, [it for it in IDENTITY if it != x])
+    if (count := len(series.by_fields(rows, fields))) > most:
+        raise ValueError(f"by={by!r} gives {count} colours, and this plot can tell {most} apart")
+    return fields

@@ -1,20 +1,19 @@
 """What a sweep returns: rows that print, save, load, plot and compare."""
 
-import importlib.util
 import itertools
 import tempfile
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from te_runtime.benchmark import display, formats, plot
+from te_runtime.benchmark import display, formats, frames, plot
 from te_runtime.benchmark.comparison import Comparison, paired
+from te_runtime.benchmark.figures.canvas import require_matplotlib
 from te_runtime.benchmark.files import PathLike, as_path
 from te_runtime.benchmark.row import Row, Run
 from te_runtime.core.disk import write_atomically
-from te_runtime.core.errors import UnsupportedError
 
 DATA = (".json", ".csv")
 IMAGES = (".png", ".svg")
@@ -46,6 +45,14 @@ class Sweep:
         """The sweep as data that JSON can hold."""
         return formats.to_dict(self.run, self.rows)
 
+    def to_markdown(self) -> str:
+        """The printed table, with its heading and notes, in GitHub's Markdown."""
+        return display.page(self.run, self.rows).markdown()
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a column for each field of a row. Its `attrs` hold those of `run`."""
+        return frames.frame([asdict(row) for row in self.rows], frames.ROW_TYPES, asdict(self.run))
+
     @staticmethod
     def load(path: PathLike) -> "Sweep":
         """Read a saved JSON or CSV file. One that is damaged or newer raises ValueError."""
@@ -67,20 +74,30 @@ class Sweep:
             content = encode(self.run, self.rows)
         write_atomically(target, content)
 
-    def plot(self) -> Any:
-        """The rows' TFLOP/s as a matplotlib Figure."""
-        _require_matplotlib()
-        return plot.draw(self.run, self.rows)
+    def plot(
+        self,
+        kind: str | None = None,
+        *,
+        x: str | None = None,
+        y: str = "tflops",
+        by: str | Sequence[str] | None = None,
+    ) -> Any:
+        """The rows as a matplotlib Figure.
+
+        Args:
+            kind: "bars", "lines" or "roofline". By default lines if there is an `x` or there are
+                over 60 rows, and otherwise bars.
+            x: for lines, one of a row's parameters, such as "m" or "dtype"; by default "flops".
+            y: "tflops", "seconds" or "roofline".
+            by: the parameters that colours stand for. By default, those in which the rows of one
+                shape differ.
+        """
+        return plot.draw(self.run, self.rows, kind, x, y, by)
 
     def compare(self, after: "Sweep | PathLike") -> Comparison:
         """How a later run, or the file that holds one, differs from this one."""
         later = after if isinstance(after, Sweep) else Sweep.load(after)
         return Comparison(self.run, later.run, paired(self.rows, later.rows))
-
-
-def _require_matplotlib() -> None:
-    if importlib.util.find_spec("matplotlib") is None:
-        raise UnsupportedError("plots need matplotlib; install te_runtime with its plot extra")
 
 
 def destination(value: PathLike) -> Path:
@@ -90,7 +107,7 @@ def destination(value: PathLike) -> Path:
     if suffix not in DATA + IMAGES:
         raise ValueError(f"cannot save to {path}: its name must end in {', '.join(DATA + IMAGES)}")
     if suffix in IMAGES:
-        _require_matplotlib()
+        require_matplotlib()
     if path.exists() and not path.is_file():
         raise ValueError(f"cannot save to {path}: it is a folder or a device")
     folder = path.resolve().parent

@@ -35,6 +35,7 @@ class Row:
     noise: float | None = None  # how far a candidate beside it, timed twice, differed from itself
     tflops: float | None = None
     roofline: float | None = None  # the roofline's time over this one
+    moved_bytes: float | None = None  # the least traffic, which the roofline counts
     error: float | None = None  # None for a result that is not finite
     correct: bool | None = None
     xla: float | None = None  # XLA's time over this one

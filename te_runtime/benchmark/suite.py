@@ -73,6 +73,7 @@ def measure(case: Case, method: Method) -> list[Row]:
         failure = reason(error)
         asked = [(problem, algorithm) for problem in variants for algorithm in case.algorithms]
         return [replace(blank_row(case.name, *it), failure=failure) for it in asked]
+    rows = [replace(row, moved_bytes=float(variants[0].moved_bytes)) for row in rows]
     return [replace(r, roofline=least / r.seconds) if least and r.seconds else r for r in rows]
 
 
@@ -193,6 +194,7 @@ def measure_collective(case: Case, method: Method, ranks: int | Communicator) ->
         multiplies = name != "communication alone"
         facts = timed(timing["samples"], local.flops if multiplies else None, seconds)
         facts |= {"noise": report["noise"], "contended": not meaningful, "implementation": name}
+        facts["moved_bytes"] = float(local.moved_bytes) if multiplies else None
         facts["roofline"] = least / seconds if least and multiplies else None
         if "error" in timing:
             facts |= checked(timing["error"], local.tolerance)

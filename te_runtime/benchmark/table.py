@@ -1,9 +1,16 @@
-"""Tables as plain text and as HTML."""
+"""Tables as plain text, HTML and Markdown."""
 
 import html
 import io
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
+
+# What starts emphasis, code, maths, HTML, a cell, an emoji or a link, bare ones included.
+_MARKUP = re.compile(
+    r"[\\`*\[\]<>|~$&#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE
+)
+_BLOCK_MARKUP = re.compile(r"^(\d*)([-+=.)])")
 
 
 def render(headers: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
@@ -43,11 +50,32 @@ class Page(NamedTuple):
         table = f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
         return f'<div class="tex2jax_ignore mathjax_ignore">{above}{table}{below}</div>'
 
+    def markdown(self) -> str:
+        """A table between paragraphs, padded so that its source reads well too."""
+        rows = [list(map(_literal, cells)) for cells in (self.headers, *self.cells)]
+        columns = []
+        for index, cells in enumerate(zip(*rows, strict=True)):
+            width, is_text = max(3, *map(len, cells)), index < self.text_columns
+            pad = str.ljust if is_text else str.rjust
+            head, *body = (pad(cell, width) for cell in cells)
+            columns.append([head, pad(":", width, "-"), *body])
+        table = "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*columns, strict=True))
+        above, below = (map(_paragraph, lines) for lines in (self.heading, self.notes))
+        return "\n\n".join([*above, table, *below]) + "\n"
+
     def _html_row(self, tag: str, cells: list[str]) -> str:
         sides = ["left"] * self.text_columns + ["right"] * (len(cells) - self.text_columns)
         pairs = zip(sides, map(_escaped, cells), strict=True)
         row = "".join(f'<{tag} style="text-align:{side}">{cell}</{tag}>' for side, cell in pairs)
         return f"<tr>{row}</tr>"
+
+
+def _literal(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", printable(text))
+
+
+def _paragraph(text: str) -> str:
+    return _BLOCK_MARKUP.sub(r"\1\\\2", _literal(text).strip())
 
 
 def _escaped(text: str) -> str:

@@ -1,0 +1,1 @@
+"""The kinds of plot. matplotlib is imported only when one is drawn."""
