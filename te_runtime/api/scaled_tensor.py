@@ -75,6 +75,8 @@ class ScaledTensor(pytrees.Pytree):
             scales. By default it is 0 for int8, 128 for uint8, and 8 for packed codes.
         group_size: "groupwise": the length of a block; 128 by default.
         group_index: "groupwise": an int32 for each column of a matrix, with its block's number.
+        positions: "groupwise", in place of that: where each of a matrix's columns lies in data,
+            whose blocks are runs. It is read on the host, and must be a permutation.
     """
 
     _leaves = ("_rowwise", "_colwise", "amax")
@@ -115,16 +117,21 @@ class ScaledTensor(pytrees.Pytree):
         zero_points: Array = None,
         group_size: int | None = None,
         group_index: Array = None,
+        positions: Array = None,
     ) -> None:
         mode, wide = ScalingMode(scaling_mode), as_dtype(dq_dtype, "dq_dtype", WIDE)
         data = wrapping.as_codes(data, mode, packed=bool(packed))
         storage = wrapping.storage_of(tuple(data.shape), mode, axis, n_groups, bool(transposed))
         storage = wrapping.with_packing(storage, tuple(data.shape), bool(packed), columns)
-        groupwise = {"zero_points": zero_points, "group_index": group_index}
+        groupwise = {"zero_points": zero_points, "group_index": group_index, "positions": positions}
         group_size = wrapping.group_size_for(mode, group_size, **groupwise)
-        storage = storage._replace(group_size=group_size, indexed=group_index is not None)
+        positions = None if positions is None else wrapping.as_permutation(positions, group_index)
+        indexed, permuted = group_index is not None, 0 if positions is None else len(positions)
+        storage = storage._replace(group_size=group_size, indexed=indexed, permuted=permuted)
         scales = wrapping.scales_of(data, storage, scale_inv, tensor_scale_inv)
-        others = wrapping.groupwise_parts(data, storage, scales[0], zero_points, group_index)
+        others = wrapping.groupwise_parts(
+            data, storage, scales[0], zero_points, group_index, positions
+        )
         parts = (
             place_beside(x, data, "data") if isinstance(x, np.ndarray) else x
             for x in (*scales, None, *others)
@@ -239,16 +246,8 @@ class ScaledTensor(pytrees.Pytree):
 
     @property
     def positions(self) -> Array:
-        """Where each column lies in `data`, if `load_checkpoint` sorted them by block."""
+        """Where each column lies in `data`, or None if they are in order."""
         return self._first.positions
-
-    def _at_positions(self, positions: Array) -> "ScaledTensor":
-        """This groupwise matrix's columns, in the order of that permutation."""
-        assert self._rowwise and self._row_storage
-        return self._replace(
-            _rowwise=self._rowwise._replace(positions=positions),
-            _row_storage=self._row_storage._replace(indexed=True),
-        )
 
     @property
     def group_size(self) -> int | None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from te_runtime.api import dispatch
 from te_runtime.api.shape import as_array, describe
+from te_runtime.arrays.transfer import to_host
 from te_runtime.arrays.views import as_bytes, from_bytes
 from te_runtime.core.aliases import Array, ArrayLike
 from te_runtime.core.dtypes import SCALES, DType, dtype_name, find_dtype
@@ -132,19 +133,30 @@ def scales_of(data: Array, storage: Storage, scales: Any, of_tensor: Any) -> tup
     return scales, of_tensor
 
 
+def as_permutation(positions: Array, group_index: Array) -> Array:
+    values = to_host(positions)
+    if group_index is not None:
+        raise ValueError("positions makes the blocks runs of data, so it takes no group_index")
+    if values.ndim != 1 or (np.sort(values) != np.arange(len(values))).any():
+        raise ValueError("positions must name each of data's columns once")
+    return values.astype(np.int32)
+
+
 def groupwise_parts(
-    data: Array, storage: Storage, scales: Array, zero_points: Array, index: Array
-) -> tuple[Array, Array]:
-    given = {"data": data, "scale_inv": scales, "zero_points": zero_points, "group_index": index}
+    data: Array, storage: Storage, scales: Array, zero_points: Array, index: Array, positions: Array
+) -> tuple[Array, ...]:
+    given = {"data": data, "scale_inv": scales, "zero_points": zero_points}
+    given |= {"group_index": index, "positions": positions}
     arrays = {name: as_array(x, name) for name, x in given.items() if x is not None}
     if zero_points is not None:
         arrays["zero_points"] = _as_column(arrays["zero_points"], tuple(scales.shape))
     require_groupwise({n: describe(x, n) for n, x in arrays.items()}, tuple(given), storage)
-    if storage.indexed and (data.ndim != 2 or storage.along_rows):
-        raise ValueError("group_index is for one matrix, with its blocks along the last axis")
+    if (storage.indexed or storage.permuted) and (data.ndim != 2 or storage.along_rows):
+        name = "group_index" if storage.indexed else "positions"
+        raise ValueError(f"{name} is for one matrix, with its blocks along the last axis")
     if isinstance(index, np.ndarray) and ((index < 0) | (index >= scales.shape[-1])).any():
         raise ValueError(f"group_index must name one of the {scales.shape[-1]} blocks of a row")
-    return arrays.get("zero_points"), arrays.get("group_index")
+    return arrays.get("zero_points"), arrays.get("group_index"), positions
 
 
 def _as_column(values: Array, shape: tuple[int, ...]) -> Array:

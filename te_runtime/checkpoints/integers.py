@@ -51,7 +51,7 @@ def groupwise(
     if index is not None and (np.sort(index) == np.arange(columns) // group_size).all():
         order = np.argsort(index, kind="stable")  # which makes the groups runs, as the kernel needs
         data, index, positions = _columns(data, order, packed), None, np.argsort(order)
-    tensor = ScaledTensor(
+    return ScaledTensor(
         data,
         np.ascontiguousarray(scales),
         "groupwise",
@@ -60,8 +60,8 @@ def groupwise(
         zero_points=None if zero_points is None else np.ascontiguousarray(zero_points),
         group_size=group_size,
         group_index=index,
+        positions=positions,
     )
-    return tensor if positions is None else tensor._at_positions(positions.astype(np.int32))
 
 
 def _columns(data: HostArray, order: HostArray, packed: bool) -> HostArray:

@@ -36,7 +36,8 @@ class Storage(NamedTuple):
     packed: bool = False  # a byte holds two neighbours of the last axis, the first in its low half
     odd: bool = False  # and each row's last byte holds only one
     group_size: int | None = None  # the length of a groupwise block
-    indexed: bool = False  # an array names each column's block, or its position in the data
+    indexed: bool = False  # an array names each column's block
+    permuted: int = 0  # the number of columns, if an array names each one's position in the data
 
     @staticmethod
     @lru_cache(maxsize=1024)
@@ -144,7 +145,7 @@ class Storage(NamedTuple):
         stack = labels[:1] if self.grouped and not self.is_ragged else ()
         if not self.has_blocks:
             return labels, stack or (None,)
-        labels = (*labels[:-1], None) if self.odd or self.indexed else labels
+        labels = (*labels[:-1], None) if self.odd or self.indexed or self.permuted else labels
         rows, columns = map(_label_side, self.sides(stored), self.sides(labels), self.block)
         by_group = (stack or (None,)) * self.scales_by_group
         return stack + rows[0] + columns[0], by_group + rows[1] + columns[1]

@@ -42,6 +42,10 @@ def test_columns_that_are_sorted_by_group(bits, tmp_path, device):
     weight = ter.load_checkpoint(write(tmp_path, case), device=device)["proj.weight"]
     assert weight.group_index is None and weight.positions.shape == (104,)
     np.testing.assert_array_equal(values_of(weight.T), case.values.T)
+    parts = {"packed": bits == 4, "zero_points": weight.zero_points, "group_size": 32}
+    parts |= {"positions": weight.positions, "dq_dtype": weight.dq_dtype}
+    again = ter.ScaledTensor(weight.data, weight.scale_inv, "groupwise", **parts)
+    np.testing.assert_array_equal(values_of(again), case.values)
     x, dy = draw(-3, 4, 2, 3, 104), draw(-3, 4, 5, 24)
     y = ter.gemm(ter.asarray(x, "f16", device), weight.T, out_dtype="f32")
     np.testing.assert_allclose(values_of(y), x @ case.values.T, rtol=1e-5, atol=1e-5)

@@ -128,9 +128,10 @@ def test_scales_of_any_size_and_strides(device, dtype):
 
 @pytest.mark.parametrize("name", ["int4", "fp8 block_2d"])
 def test_a_rows_bits_do_not_depend_on_m_under_batch_invariance(device, name):
-    w, x = weights(name, (136, 2048), device)[0], normal(0, (3100, 2048), "bf16", device)
+    w, x = weights(name, (136, 2048), device)[0], normal(0, (4200, 2048), "bf16", device)
+    terms = {"bias": normal(2, (136,), "bf16", device), "alpha": 0.3, "out_dtype": "f32"}
     with ter.options(batch_invariant=True):
-        rows = [codes(ter.gemm(x[:m], w.T, out_dtype="f32")[0]) for m in (1, 40, 80, 200, 3100)]
+        rows = [codes(ter.gemm(x[:m], w.T, **terms)[0]) for m in (1, 40, 80, 200, 4200)]
     assert_array_equal(rows[1:], [rows[0]] * 4)
 
 
@@ -167,3 +168,13 @@ def test_what_is_dequantized_says_why(options, axes, reason):
         assert reason in ter.plan_gemm(x, w, None, axes).explain()
     with pytest.raises(ter.UnsupportedError, match="strict"):
         ter.gemm(x, w, None, axes)
+
+
+def test_reordered_columns_cannot_be_cut():
+    pytest.importorskip("te_runtime.jax")
+    jax = pytest.importorskip("jax")
+    data, scales = np.zeros((8, 64), np.int8), np.ones((8, 2), np.float32)
+    w = ter.ScaledTensor(data, scales, "groupwise", group_size=32, positions=np.arange(64)[::-1])
+    half = jax.tree.map(lambda a: a[..., : a.shape[-1] // 2], w)
+    with pytest.raises(ValueError, match="32 of 64 columns"):
+        ter.gemm(normal(0, (2, 32), "bf16", "cpu"), half.T)

@@ -85,6 +85,8 @@ def _with_operands_accepted(builder: Builder, problem: Problem) -> Problem:
     scaled = (x.storage.has_blocks or (x.operand.scales and not exactly) for x in problem.operands)
     if wide is DType.F16 and any(scaled):
         wide = DType.F32  # scaled values may lie outside f16's range
+        if problem.backend == "hopper":
+            return problem  # it has no float32 product, so its first refusal stands
     dequantized = not exactly and any(dtype.size == 1 for dtype in dtypes)
     remedy = f"the operands are {'dequantized' if dequantized else 'widened'}, and "
     remedy += f"the product runs in {wide}"

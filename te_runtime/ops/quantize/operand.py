@@ -44,6 +44,11 @@ def require_groupwise(arrays: Layouts, names: tuple[str, ...], storage: Storage)
     for index in indices:
         require_dtype(arrays, index, (DType.I32,))
         require_shape(arrays, index, columns, "one entry for each column")
+    if storage.permuted and columns != (storage.permuted,):
+        raise ValueError(
+            f"{data} has {columns[0]} of {storage.permuted} columns that positions reorders, as "
+            "for a desc_act checkpoint; such a matrix can be cut only along its other axis"
+        )
 
 
 def check_operand(arrays: Layouts, name: str, storage: Storage) -> int:

@@ -215,6 +215,7 @@ BYTES, ONE = np.zeros((2, 16), np.uint8), np.ones((2, 1), np.float32)
         (ONE, "groupwise", {"group_size": 8}, r"scales of shape \(2, 2\)"),
         (ONE, "groupwise", {"zero_points": BYTES}, "one value for each scale"),
         (ONE, "groupwise", {"group_index": np.ones(16, np.int32)}, "one of the 1 blocks"),
+        (ONE, "groupwise", {"positions": np.ones(16, np.int32)}, "each of data's columns once"),
         (BYTES[:, :1], "mxfp4", {"zero_points": ONE}, "zero_points is for 'groupwise'"),
     ],
 )

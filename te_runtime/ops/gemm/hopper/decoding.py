@@ -29,6 +29,7 @@ _MOST_SCALE_K = 128
 _MOST_BATCH_K = 64
 _MOST_PROMOTED_ROWS = 128
 _MOST_STAGES = 12
+_MOST_LOADS = 8  # of one row's scales and zero points, for a stage
 _TABLE_BYTES = 32 * 1024
 SHORT = 64  # the most rows of a tile that spends longer decoding than multiplying
 
@@ -123,22 +124,24 @@ class DecodingProduct(HopperProduct):
 
     @property
     def _block_k(self) -> int:
-        return self.format.block_k(self.variant)
+        """Less than the most, where a warp could not hold all the stage's scales in registers."""
+        most = self.format.block_k(self.variant)
+        loads = most // self._scale_k_in(most) // self._scale_run_in(most) << bool(self.zero_points)
+        return min(most, _MOST_SCALE_K) if loads > _MOST_LOADS else most
 
     @property
     def _rhs_line(self) -> int:
         return self._block_k >> self.format.code.is_4_bit
 
-    @property
-    def _scale_k(self) -> int:
+    def _scale_k_in(self, block_k: int) -> int:
         """How much of the sum is sure to share a scale."""
         length = self.rhs.block[1] if self.rhs.block[1] < self.mnk[2] else 0
-        return math.gcd(length, _MOST_SCALE_K, self._block_k)
+        return math.gcd(length, _MOST_SCALE_K, block_k)
 
-    @property
-    def _scale_run(self) -> int:
+    def _scale_run_in(self, block_k: int) -> int:
         """How many neighbouring scales, and zero points, one aligned load of a word can bring."""
-        run = self._block_k // self._scale_k if self.rhs.block[1] == self._scale_k else 1
+        scale_k = self._scale_k_in(block_k)
+        run = block_k // scale_k if self.rhs.block[1] == scale_k else 1
         for view in filter(None, (self.rhs.scales, self.zero_points)):
             aligned = min(view.row_alignment, 4) // view.dtype.size if view.has_dense_rows else 1
             run = math.gcd(run, aligned, view.shape[2])
@@ -154,7 +157,8 @@ class DecodingProduct(HopperProduct):
 
     @property
     def _store(self) -> str:
-        if self.epilogue.name or self.epilogue.out.dtype.is_fp8:
+        """The stores round a bias differently, so batch invariance keeps to one."""
+        if self.epilogue.name or self.epilogue.out.dtype.is_fp8 or self.batch_invariant:
             return "FusedStore"
         if self.partials or self.variant.tile_rows <= SHORT:
             return "DirectStore"
@@ -187,7 +191,7 @@ class DecodingProduct(HopperProduct):
 
     def _parameters(self) -> dict[str, int]:
         promotes, rows = self.format.scales_accumulator, self.variant.tile_rows
-        batch_k = min(_MOST_BATCH_K, self._block_k // 2)
+        batch_k, scale_k = min(_MOST_BATCH_K, self._block_k // 2), self._scale_k_in(self._block_k)
         return super()._parameters() | {
             "kDecodes": True,
             "kColumnScales": False,
@@ -198,17 +202,17 @@ class DecodingProduct(HopperProduct):
             "kLookUps": self._look_ups,
             "kHasFactors": bool(self.factors.scales),
             "kLeavesRoom": rows <= SHORT,  # for the kernel that adds up K's parts
-            "kScaleK": self._scale_k,
-            "kScaleRun": self._scale_run,
+            "kScaleK": scale_k,
+            "kScaleRun": self._scale_run_in(self._block_k),
             "kScaleRowShift": min(block_shift(self.rhs.block[0]), 31),
-            "kBatchK": min(batch_k, self._scale_k) if promotes else batch_k,
+            "kBatchK": min(batch_k, scale_k) if promotes else batch_k,
             "kAddsTerms": bool(self.epilogue.view("c") or self.epilogue.view("bias")),
             "kQueueSlots": 2 if self.counter else 4,
             "kProducerRegisters": 80 if rows <= SHORT else 88 if rows <= 128 else 56,
         }
 
     def _shared_memory(self, by_row: bool, by_column: bool) -> dict[str, int]:
-        rows, count = self.variant.tile_rows, self._block_k // self._scale_k
+        rows, count = self.variant.tile_rows, self._block_k // self._scale_k_in(self._block_k)
         staging = 16 if self._store == "DirectStore" else min(rows, 64) * 256
         kinds = bool(self.rhs.scales) + self.format.has_wide_scales + bool(self.zero_points)
         scales = kinds * BLOCK_COLUMNS * 2 * (count if count < 8 else count + 4)

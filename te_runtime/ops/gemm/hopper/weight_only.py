@@ -47,7 +47,7 @@ def applies(problem: Problem) -> bool:
 def refusal(problem: Problem) -> str | None:
     rhs = problem.rhs
     operand, storage, name = rhs.operand, rhs.storage, rhs.operand.data.buffer
-    if operand.group_index:
+    if storage.indexed:
         return f"an index names {name}'s blocks"
     if rhs.dtype.is_4_bit and not storage.packed:
         return f"{name}'s codes are not packed"
@@ -57,7 +57,7 @@ def refusal(problem: Problem) -> str | None:
         return None
     if not (rhs.block and rhs.is_one_matrix_each) or rhs.block[1] == 1:
         return f"{name}'s scales do not run along the contracted axis"
-    if (storage.packed or storage.indexed) and not rhs.has_k_last:
+    if (storage.packed or storage.permuted) and not rhs.has_k_last:
         return f"{name} is not packed along the contracted axis"
     if rhs.block[1] % SLICE_K and rhs.block[1] < problem.shape[3]:
         return f"{name}'s blocks are no multiples of {SLICE_K}"
