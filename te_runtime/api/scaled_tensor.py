@@ -27,6 +27,7 @@ class Copy(NamedTuple):
     table: Array = None  # where its groups of rows lie
     zero_points: Array = None
     group_index: Array = None
+    positions: Array = None  # of the tensor's columns among the data's
 
     def named(self, name: str) -> dict[str, Array]:
         """As an operation's arrays. Every eager FP8 product calls it twice."""
@@ -41,6 +42,8 @@ class Copy(NamedTuple):
             arrays[f"{name}_zero_points"] = self.zero_points
         if self.group_index is not None:
             arrays[f"{name}_group_index"] = self.group_index
+        if self.positions is not None:
+            arrays[f"{name}_positions"] = self.positions
         return arrays
 
 
@@ -72,6 +75,8 @@ class ScaledTensor(pytrees.Pytree):
             scales. By default it is 0 for int8, 128 for uint8, and 8 for packed codes.
         group_size: "groupwise": the length of a block; 128 by default.
         group_index: "groupwise": an int32 for each column of a matrix, with its block's number.
+        positions: "groupwise", in place of that: where each of a matrix's columns lies in data,
+            whose blocks are runs. It is read on the host, and must be a permutation.
     """
 
     _leaves = ("_rowwise", "_colwise", "amax")
@@ -112,16 +117,21 @@ class ScaledTensor(pytrees.Pytree):
         zero_points: Array = None,
         group_size: int | None = None,
         group_index: Array = None,
+        positions: Array = None,
     ) -> None:
         mode, wide = ScalingMode(scaling_mode), as_dtype(dq_dtype, "dq_dtype", WIDE)
         data = wrapping.as_codes(data, mode, packed=bool(packed))
         storage = wrapping.storage_of(tuple(data.shape), mode, axis, n_groups, bool(transposed))
         storage = wrapping.with_packing(storage, tuple(data.shape), bool(packed), columns)
-        groupwise = {"zero_points": zero_points, "group_index": group_index}
+        groupwise = {"zero_points": zero_points, "group_index": group_index, "positions": positions}
         group_size = wrapping.group_size_for(mode, group_size, **groupwise)
-        storage = storage._replace(group_size=group_size, indexed=group_index is not None)
+        positions = None if positions is None else wrapping.as_permutation(positions, group_index)
+        indexed, permuted = group_index is not None, 0 if positions is None else len(positions)
+        storage = storage._replace(group_size=group_size, indexed=indexed, permuted=permuted)
         scales = wrapping.scales_of(data, storage, scale_inv, tensor_scale_inv)
-        others = wrapping.groupwise_parts(data, storage, scales[0], zero_points, group_index)
+        others = wrapping.groupwise_parts(
+            data, storage, scales[0], zero_points, group_index, positions
+        )
         parts = (
             place_beside(x, data, "data") if isinstance(x, np.ndarray) else x
             for x in (*scales, None, *others)
@@ -233,6 +243,11 @@ class ScaledTensor(pytrees.Pytree):
     def group_index(self) -> Array:
         """Each column's groupwise block, or None if blocks are runs of columns."""
         return self._first.group_index
+
+    @property
+    def positions(self) -> Array:
+        """Where each column lies in `data`, or None if they are in order."""
+        return self._first.positions
 
     @property
     def group_size(self) -> int | None:

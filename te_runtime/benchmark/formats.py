@@ -19,7 +19,7 @@ _FORMULA = ("=", "+", "-", "@", "'", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _LARGEST = 1e300
 # The fields that release 0.1.0 did not save.
 _ADDED = {"accumulation", "rhs_dtype", "out_dtype", "batch", "top_k", "strides", "tf32", "count"}
-_ADDED |= {"share", "tuned_seconds", "fp8_seconds"}
+_ADDED |= {"moved_bytes", "share", "tuned_seconds", "fp8_seconds"}
 
 
 def to_dict(run: Run, rows: Sequence[Row]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from te_runtime.api.scaled_tensor import ScaledTensor
 from te_runtime.checkpoints.shard import Stored
-from te_runtime.core.dtypes import HostArray, unpack_nibbles
+from te_runtime.core.dtypes import HostArray, pack_nibbles, unpack_nibbles
 from te_runtime.core.layout import ceil_div
 
 
@@ -47,6 +47,10 @@ def groupwise(
     index: HostArray | None = None,
 ) -> ScaledTensor:
     """Scales and zero points are `[out, groups]`, with any strides."""
+    positions = None
+    if index is not None and (np.sort(index) == np.arange(columns) // group_size).all():
+        order = np.argsort(index, kind="stable")  # which makes the groups runs, as the kernel needs
+        data, index, positions = _columns(data, order, packed), None, np.argsort(order)
     return ScaledTensor(
         data,
         np.ascontiguousarray(scales),
@@ -56,4 +60,12 @@ def groupwise(
         zero_points=None if zero_points is None else np.ascontiguousarray(zero_points),
         group_size=group_size,
         group_index=index,
+        positions=positions,
     )
+
+
+def _columns(data: HostArray, order: HostArray, packed: bool) -> HostArray:
+    if not packed:
+        return data.take(order, 1)
+    parts = np.array_split(data, 16)  # so that little is unpacked at once
+    return np.concatenate([pack_nibbles(unpack_nibbles(rows).take(order, 1)) for rows in parts])

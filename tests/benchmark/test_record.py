@@ -121,6 +121,7 @@ def test_the_report_gives_shares_and_savings(monkeypatch, tmp_path):
     assert found == [(2, 0.25, 1, 2), (1, 0.75, 4, 3)]
     assert "tuning would save 25.0%" in repr(ter.Sweep.load(tmp_path / "a.json"))
     assert "FP8 would save 37.5%" in rows._repr_html_()
+    assert "FP8 saves" in rows.to_markdown()
 
 
 def test_savings_are_measured(device):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import te_runtime.torch as tert
+from tests.fresh_process import run_python
 from tests.pytorch.support import assert_same, compiled, create, error, operations
 
 pytestmark = pytest.mark.slow
@@ -90,11 +91,29 @@ def test_gradient_checkpointing_and_generation(transformers):
     assert kinds.count("grouped_gemm") == 8
 
 
+def test_another_process_runs_a_pickled_model(transformers, tmp_path):
+    model, tokens = built(transformers, "mixtral"), torch.arange(8)[None]
+    tert.convert(model, create("current"))
+    torch.save((model, tokens, model(tokens).logits), tmp_path / "model")
+    code = """
+        import sys, torch
+        model, tokens, logits = torch.load(sys.argv[1], weights_only=False)
+        torch.testing.assert_close(model(tokens).logits, logits)
+    """
+    run_python(code, tmp_path / "model")
+
+
 def test_experts_with_an_unknown_activation_are_left_and_reported(transformers):
     model = built(transformers, "mixtral", hidden_act="mish")
     with pytest.warns(UserWarning, match="mlp.experts: .*calls mish"):
         assert not any(name.endswith("experts") for name in tert.convert(model, create("current")))
     assert step(model)[1].isfinite().all()
+
+
+def test_gpt2s_own_linear_layers_are_reported(transformers):
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2)
+    with pytest.warns(UserWarning, match=r"4 layer.*\n.*c_attn: .*Conv1D"):
+        assert tert.convert(transformers.GPT2LMHeadModel(config), create("current")) == ["lm_head"]
 
 
 def test_the_example_learns_as_bf16_does(transformers, tmp_path, capsys):

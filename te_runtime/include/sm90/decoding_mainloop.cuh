@@ -38,10 +38,10 @@ class DecodingMainloop {
     for (WorkTile work; (work = consumer_.next_tile()).rows;) {
       const Part part = {0, index_ * kMmaWidth >> (Config::kPairing != Pairing::kNone), work.rows};
       store_.prepare(work, part);
-      LineScales last = {};
-      for (int h = 0; h < 2 && work.origin >= 0; ++h) {
+      LineScales last = {{1.0f, 1.0f}};
+      for (int h = 0; h < 2 && Config::kHasFactors && work.origin >= 0; ++h) {
         const int row = weight_row<Config>(work, line() + 8 * h, columns);
-        last.values[h] = factors.first(work.group, 0)[factors.offset(row)];
+        last.values[h] = factors.values.at(work.group, 0, 0)[factors.offset(row)];
       }
       PromotedAccumulator promoted;
       with_multiple<Config::kGranularity, Config::kTileRows>(
@@ -113,13 +113,15 @@ class DecodingMainloop {
   template <int kN, int kBatch>
   __device__ __forceinline__ void start(u32 stage, const Fragments& fragments, bool add) const {
     constexpr u32 kStageLines = sizeof(shared_.stages[0]) / kLineBytes;
-    const u32 first = stage * kStageLines + Config::kRhsBytes / kLineBytes;
+    const SharedOperand<true> lhs(stages_, stage * kStageLines + Config::kRhsBytes / kLineBytes);
     Accumulator::begin_batch();
 #pragma unroll
     for (int i = 0; i < kBatchSlices; ++i) {
+      // Added to the whole descriptor, an offset takes one instruction and not three.
       const int slice = kBatch * kBatchSlices + i;
-      const SharedOperand<true> lhs(stages_, first + slice / kSlices * Config::kTileRows);
-      Accumulator::multiply<Lhs, kN>(fragments[i], lhs, slice % kSlices, add || i > 0);
+      const int offset =
+          slice / kSlices * Config::kTileRows * kLineBytes + slice % kSlices * kSliceBytes;
+      Accumulator::multiply<Lhs, kN>(fragments[i], lhs.descriptor(0) + (offset >> 4), add || i > 0);
     }
     Accumulator::end_batch();
   }
@@ -142,7 +144,8 @@ class DecodingMainloop {
           if (i % 4 < Config::kLookUps) pair = shared_.weights.table.pair(words[i], lane_);
         }
         if constexpr (Config::kBlockScales && !kPromotes)
-          pair = Config::kWideScales ? P::fma(pair, own(0), P::mul(pair, own(1))) : P::mul(pair, own(0));
+          pair = Config::kWideScales ? P::fma(pair, own(0), P::mul(pair, own(1)))
+                                     : P::mul(pair, own(0));
         asm volatile("" : "+r"(pair));  // or the compiler would decode after the wait
         fragments[i / 2][i % 2 * 2 + h] = pair;
       }
