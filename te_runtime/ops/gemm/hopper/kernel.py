@@ -149,7 +149,9 @@ class HopperProduct(ProductKernel):
             return tuple(each for each in COOPERATIVE if each.cluster > self._exchanges)
         if self.lhs.row_index:  # two blocks share its panels, or its rows: at most 24 for a lane
             paired = tuple(each for each in COOPERATIVE if each.cluster == 2)
-            return paired if self.ragged_k else PING_PONG
+            if self.ragged_k:
+                return paired
+            return PING_PONG[::-1] if self.epilogue.view("aux") else PING_PONG  # or it would spill
         if self._fits_tma_store:
             return COOPERATIVE + PING_PONG[:1]
         return PING_PONG + (() if self.epilogue.name else COOPERATIVE)
