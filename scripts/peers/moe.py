@@ -190,7 +190,7 @@ def few_tokens() -> None:
             rows.append([f"{name}, {tokens}", *cells, f"{shares[-1]:.1%}", f"{noise:.1%}"])
         torch.cuda.empty_cache()
     print(render(["tokens", "unfused, us", "fused, us", "share of a copy", "noise"], rows))
-    print(summary("share of a copy's bandwidth", shares))
+    print(summary(f"share of a copy's {copy_rate / 1e6:.2f} TB/s", shares))
 
 
 def mxfp4() -> None:
