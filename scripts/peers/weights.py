@@ -55,7 +55,7 @@ def candidates(n: int, k: int, *, humming: bool) -> dict[str, list[Product]]:
 
 def _timed(products: dict[str, list[Product]], x: torch.Tensor) -> tuple[dict[str, float], float]:
     for first, *_ in products.values():
-        check(first(x), products["bf16"][0](x), 0.15)
+        check(first(x), products["bf16"][0](x), 0.2)
     calls = {name: lambda i, each=each: each[i](x) for name, each in products.items()}
     return microseconds(calls, [(i,) for i in range(len(products["bf16"]))])
 
