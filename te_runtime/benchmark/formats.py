@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,12 +12,12 @@ from te_runtime.benchmark.files import parse_json, read_text
 from te_runtime.benchmark.row import Row, Run
 
 T = TypeVar("T", Row, Run)
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # readers pass over unknown fields, so a new parameter of a row raises it
 RESULT_BYTES = 128 << 20
 _CONTENT = "te_runtime sweep"
 _FORMULA = ("=", "+", "-", "@", "'", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _LARGEST = 1e300
-# The fields that release 0.1.0 did not save.
+# The fields that format 1 lacks.
 _ADDED = {"accumulation", "rhs_dtype", "out_dtype", "batch", "top_k", "strides", "tf32", "count"}
 _ADDED |= {"moved_bytes", "share", "tuned_seconds", "fp8_seconds"}
 
@@ -63,8 +63,10 @@ def read(path: Path) -> tuple[Run, tuple[Row, ...]]:
     rows = data.get("rows")
     if not isinstance(rows, list):
         raise ValueError(f"{path} is damaged: it has no list of rows")
-    numbered = enumerate(rows, 1)
-    built = tuple(_built(Row, row, f"{path} is damaged: in row {n},") for n, row in numbered)
+    numbered, optional = enumerate(rows, 1), _ADDED if data["format"] == 1 else ()
+    built = tuple(
+        _built(Row, it, f"{path} is damaged: in row {n},", optional) for n, it in numbered
+    )
     return _built(Run, data, f"{path} is damaged:"), built
 
 
@@ -76,7 +78,7 @@ def _require_ours(data: Any, path: Path) -> None:
         raise ValueError(
             f"{path} has format {version}, and this te_runtime reads {FORMAT_VERSION}; upgrade it"
         )
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise ValueError(f"{path} is damaged: its format is {version!r:.40}")
 
 
@@ -117,8 +119,8 @@ def _uncell(name: str, cell: str, kind: Any) -> Any:
         raise ValueError(f"{name} is {cell[:40]!r}") from None
 
 
-def _built(kind: type[T], data: Any, where: str) -> T:
-    """No field may be missing, and no measure negative or infinite."""
+def _built(kind: type[T], data: Any, where: str, optional: Container[str] = ()) -> T:
+    """No other field may be missing, and no measure negative or infinite."""
     import msgspec
 
     try:
@@ -126,7 +128,7 @@ def _built(kind: type[T], data: Any, where: str) -> T:
     except msgspec.ValidationError as error:
         raise ValueError(f"{where} {error}") from None
     for name, value in asdict(built).items():
-        if name not in data and name not in _ADDED:
+        if name not in data and name not in optional:
             raise ValueError(f"{where} {name} is missing")
         items = value.values() if type(value) is dict else value if name == "samples" else [value]
         numbers = (it for it in items if isinstance(it, int | float))

@@ -64,12 +64,14 @@ def test_every_truncation_is_noticed(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("run.json", '"format": 1', '"format": 3', "format 3.*upgrade"),
-        ("run.csv", "sweep,1,", "sweep,3,", "format 3.*upgrade"),
+        ("run.json", '"format": 2', '"format": 3', "format 3.*upgrade"),
+        ("run.csv", "sweep,2,", "sweep,3,", "format 3.*upgrade"),
         ("run.json", '"seconds": 1e-05', '"seconds": NaN', "row 1, seconds is nan"),
         ("run.json", '"m": 64', '"m": "64"', r"row 1, Expected `int`, got `str` - at `\$.m`"),
         ("run.json", '"device"', '"devise"', "missing required field `device`"),
         ("run.json", '"failure"', '"failed"', "row 1, failure is missing"),
+        ("run.json", '"batch"', '"bunch"', "row 1, batch is missing"),
+        ("run.csv", "rhs_dtype", "weights", "row 1, rhs_dtype is missing"),
         ("run.json", "700.5", "-1", "peak_tflops is"),
         ("run.csv", "dense,64", "dense,x", "line 2.*m is 'x'"),
         ("run.csv", "content", "notes", "not a saved sweep"),
