@@ -199,6 +199,52 @@ def test_the_other_products_of_pytorch():
         ter.record(torch.mm, x, x.T)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_function_is_recorded_and_compiles_afterwards(fullgraph):
+    torch = pytest.importorskip("torch")
+    torch.compiler.reset()
+    graphs, x = [], torch.ones(4, 8)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    function = torch.compile(lambda x: x @ x.T, backend=backend, fullgraph=fullgraph)
+    for compiled in (0, 1):
+        with ter.record() as calls:
+            function(x)
+        assert sizes(calls) == [(4, 4, 8, 1)] and len(graphs) == compiled
+        function(x)
+        assert len(graphs) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_higher_order_operators_run_inside_a_recording():
+    torch = pytest.importorskip("torch")
+    from torch.nn.attention.flex_attention import flex_attention
+
+    x = torch.ones(1, 1, 4, 16)
+    with pytest.warns(UserWarning, match="inside torch's cond"), ter.record() as calls:
+        y = flex_attention(x, x, x)[0, 0] @ torch.ones(16, 8)
+        z = torch.cond(y.sum() > 0, lambda y: y @ y.T, lambda y: -y @ y.T, (y,))
+    assert sizes(calls) == [(4, 8, 16, 1)] and len(calls.notes) == 1
+    assert (z == 8 * 16 * 16).all()
+
+
+@pytest.mark.slow
+def test_a_layer_that_hides_its_products_is_noted(monkeypatch):
+    torch = pytest.importorskip("torch")
+    layer, x = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), torch.ones(1, 4, 8)
+    with pytest.warns(UserWarning, match="set_fastpath_enabled"), torch.no_grad(), ter.record():
+        layer.eval()(x)
+    monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", False)
+    with torch.no_grad(), ter.record() as calls:
+        layer(x)
+    assert [it.n for it in calls] == [24, 8, 16, 8]
+
+
 def test_a_jax_function_is_traced_and_not_run():
     jax = pytest.importorskip("jax")
     jnp = jax.numpy

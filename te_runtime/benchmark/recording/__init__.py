@@ -53,9 +53,9 @@ class Recording(Calls):
         with ExitStack() as stack:
             stack.enter_context(observed(self._observe))
             if has_torch := bool(sys.modules.get("torch")):
-                from te_runtime.benchmark.recording.pytorch import Products
+                from te_runtime.benchmark.recording.pytorch import watched
 
-                stack.enter_context(Products(self._add))
+                stack.enter_context(watched(self._add))
             self._open.append((stack.pop_all(), has_torch))
         return self
 

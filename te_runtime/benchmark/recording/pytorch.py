@@ -1,9 +1,11 @@
 """The products that reach PyTorch's dispatcher, in both passes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from te_runtime.benchmark.epilogues import Terms
@@ -17,6 +19,12 @@ _PLAIN = ("mm", "bmm", "mv", "dot", "_scaled_mm", "_scaled_mm_v2", "_int_mm")
 _GROUPED = ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 _OTHERS = ("addbmm", "_weight_int4pack_mm", "_weight_int8pack_mm", "_trilinear")
 _PRODUCTS = {*_ADDING, *_PLAIN, *_GROUPED, *_OTHERS}
+# Whole layers, whose products the dispatcher does not show.
+_FAST_PATHS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
+_RECURRENT = ("_cudnn_rnn", "mkldnn_rnn_layer")
+_SLOW_PATH = "torch.backends.mha.set_fastpath_enabled(False)"
+_HIDDEN = dict.fromkeys(_FAST_PATHS, f"a fused transformer layer, which {_SLOW_PATH} turns off,")
+_HIDDEN |= dict.fromkeys(_RECURRENT, "a fused recurrent layer")
 
 
 class Dispatched(TorchDispatchMode):
@@ -37,14 +45,32 @@ class Dispatched(TorchDispatchMode):
         raise NotImplementedError
 
 
-class Products(Dispatched):
+@contextmanager
+def watched(add: Callable[[Found, str], None]) -> Iterator[None]:
+    """Without the stance, torch.compile gives up for good on what it meets under a mode."""
+    with torch.compiler.set_stance("force_eager"), _Products(add):
+        yield
+
+
+class _Products(Dispatched):
+    supports_higher_order_operators = True
+
     def __init__(self, add: Callable[[Found, str], None]) -> None:
         super().__init__()
         self._add = add
 
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(func, HigherOrderOperator):
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        if "attention" not in func.name():
+            self._add(left_out(f"any product inside torch's {func.name()}"), "")
+        return func(*args, **kwargs or {})
+
     def ran(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if name in _PRODUCTS:
             self._add(_found(name, args, kwargs, result), name)
+        elif name in _HIDDEN:
+            self._add(left_out(_HIDDEN[name]), name)
 
 
 def operands_of(name: str, args: Any) -> Any:
