@@ -134,7 +134,7 @@ class Comparison:
 
     def to_pandas(self) -> Any:
         """A DataFrame of the changes as `to_dict` has them. Its `attrs` hold both runs."""
-        types = {name: frames.ROW_TYPES[name] for name in IDENTITY}
+        types = {name: frames.ROW_TYPES.get(name) for name in IDENTITY}
         types |= dict.fromkeys(("before", "after", "speedup", "noise"), float | None)
         runs = {"before": asdict(self.before), "after": asdict(self.after)}
         return frames.frame(self.to_dict()["changes"], types | {"verdict": str}, runs)

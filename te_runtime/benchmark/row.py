@@ -62,6 +62,10 @@ class Row:
     fp8_seconds: float | None = None  # with e4m3 operands that are cast beforehand
 
     @property
+    def fast_accum(self) -> bool:
+        return self.accumulation == "fast"
+
+    @property
     def identity(self) -> tuple[Any, ...]:
         """A dense product is the forward pass unless it says otherwise."""
         plain = (self.kind, self.layer_pass) == ("dense", "forward")
@@ -91,6 +95,7 @@ class Row:
             self.top_k and f"top {self.top_k}",
             self.strides and f"strides {self.strides}",
             self.tf32 is not None and ("TF32" if self.tf32 else "no TF32"),
+            self.fast_accum and "fast accumulation",
             self.ranks and f"{self.ranks} ranks",
             self.epilogue != "none" and self.epilogue,
             "overlapped: " * (self.implementation in _OVERLAPPED) + self.implementation,
@@ -103,8 +108,8 @@ class Row:
         return printable(", ".join(filter(None, [self.name, self.size, self.precision, self.form])))
 
 
-# The fields that say what was asked for.
-IDENTITY = tuple(takewhile(lambda name: name != "seconds", Row.__annotations__))
+# The attributes that say what was asked for.
+IDENTITY = (*takewhile(lambda name: name != "seconds", Row.__annotations__), "fast_accum")
 
 
 @dataclass(frozen=True)

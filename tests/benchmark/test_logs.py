@@ -97,12 +97,11 @@ def test_all_that_a_cublaslt_log_says(load, device):
         (32, "bf16", "TN", 2, True),
         (32, "bf16", "TN, bias_add_gelu_aux", 1, True),
         (32, "bf16", "TN, batch 3, strides lhs=2560:80 rhs=0:64 out=2000:48", 1, True),
-        (32, "e5m2 x e4m3 current -> f16", "TN", 2, True),
-        (32, "e5m2 x e4m3 block_2d -> f16", "TN", 1, True),
+        (32, "e5m2 x e4m3 current -> f16", "TN, fast accumulation", 2, True),
+        (32, "e5m2 x e4m3 block_2d -> f16", "TN, fast accumulation", 1, True),
         (32, "f32", "TN, no TF32", 1, True),
         (48, "bf16", "NN", 1, True),
     ]
-    assert rows[3].accumulation == "fast"
 
 
 def test_the_other_operations_of_tunableop(load):

@@ -135,3 +135,11 @@ def test_a_csv_that_a_spreadsheet_saved_again(tmp_path, delimiter):
         rows = [[name.title() for name in header], [""] * len(header), *lines, [" "]]
         csv.writer(file, delimiter=delimiter).writerows(rows)
     assert ter.Sweep.load(path) == NAMED
+
+
+def test_fast_accumulation_is_a_parameter_of_a_row():
+    fast, precise = row(accumulation="fast"), row(samples=(2e-5, 2e-5), accumulation="precise")
+    assert (fast.form, precise.form) == ("TN, fast accumulation", "TN")
+    comparison = results(fast, precise).compare(results(precise, fast))
+    assert [it.speedup for it in comparison.changes] == [1, 1]
+    assert comparison.differences == []

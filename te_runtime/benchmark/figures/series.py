@@ -22,7 +22,11 @@ _SELF_EVIDENT = (
     "implementation",
 )
 # Beside the fields' defaults. A layout or a number of groups shows these kinds.
-_UNSAID = {"scaling": ["none"], "kind": ["dense", "grouped"]}
+_UNSAID: dict[str, list[Any]] = {
+    "scaling": ["none"],
+    "kind": ["dense", "grouped"],
+    "fast_accum": [False],
+}
 _NAME_CHARACTERS = 48
 
 
