@@ -279,3 +279,18 @@ def test_what_a_trace_cannot_count_is_noted():
         with ter.options(jax_route="pure_callback"):
             ter.gemm(x, x).block_until_ready()
     assert sizes(calls) == [(4, 4, 4, 1)]
+
+
+def test_a_dot_is_listed_as_xla_runs_it():
+    jax = pytest.importorskip("jax")
+    jnp = jax.numpy
+
+    def function(x):
+        precisions = "BF16_BF16_F32", "TF32_TF32_F32", "highest"
+        return [jnp.dot(x, x, precision=it) for it in precisions], jnp.einsum("ij,i->ij", x, x[0])
+
+    assert sizes(ter.record(function, jnp.ones((8, 8))), "dtype", "out_dtype", "tf32") == [
+        (8, 8, 8, 1, "bf16", "f32", None),
+        (8, 8, 8, 1, "f32", "f32", None),
+        (8, 8, 8, 1, "f32", "f32", False),
+    ]

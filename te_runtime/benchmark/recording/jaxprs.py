@@ -1,18 +1,26 @@
 """The products of a traced JAX function."""
 
-import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from te_runtime.benchmark.recording.specs import Found, dense, grouped, left_out, of_spec, packed
+from te_runtime.benchmark.recording.specs import (
+    Found,
+    dense,
+    float_dtypes,
+    grouped,
+    left_out,
+    of_spec,
+)
+from te_runtime.benchmark.strides import Strides
 from te_runtime.benchmark.workload import MOST_NAME
-from te_runtime.core.dtypes import FLOATS, DType, dtype_name, find_dtype
+from te_runtime.core.dtypes import DType
 from te_runtime.core.layout import Layout
 from te_runtime.core.scaling import ScalingMode
-from te_runtime.jax.precision import is_highest
+from te_runtime.jax.precision import algorithm_of, is_highest, operand_dtypes
 from te_runtime.ops.gemm.dims import Dims
 from te_runtime.plans.spec import Op, Spec
 
@@ -38,11 +46,8 @@ def _walk(jaxpr: Any, scope: str, times: int) -> Iterator[Entry]:
             other = left_out("a collective product") if "gemm" in op.kind else Found(None)
             yield of_spec(spec) if spec else other, (here or op.kind)[-MOST_NAME:], times
         elif name in ("dot_general", "ragged_dot_general"):
-            yield (
-                _dot(params, avals[0], avals[1], equation.outvars[0].aval),
-                (here or name)[-MOST_NAME:],
-                times,
-            )
+            found = _dot(params, avals[0], avals[1], equation.outvars[0].aval)
+            yield found, (here or name)[-MOST_NAME:], times
         elif name == "pallas_call":
             yield left_out("a Pallas kernel"), "", times
         else:
@@ -57,22 +62,24 @@ def _walk(jaxpr: Any, scope: str, times: int) -> Iterator[Entry]:
 def _dot(params: dict[str, Any], lhs: Any, rhs: Any, out: Any) -> Found:
     if not (lhs.size and rhs.size):
         return Found(None)
-    found = [find_dtype(x.dtype) for x in (lhs, rhs, out)]
-    known = [dtype for dtype in found if dtype in FLOATS]
-    if len(known) < len(found):
-        return left_out(f"a product of {dtype_name(lhs.dtype)} by {dtype_name(rhs.dtype)}")
-    dtypes = known[0], known[1], known[2]
+    precision = params["precision"] or jax.lax.Precision.DEFAULT
+    left, right = operand_dtypes(algorithm_of(precision)) or (lhs.dtype, rhs.dtype)
+    if isinstance(dtypes := float_dtypes(left, right, out.dtype), Found):
+        return dtypes
     fields: dict[str, Any] = {"scaling": ScalingMode.NONE, "epilogue": "none"}
-    if DType.F32 in dtypes[:2] and params["precision"] and is_highest(params["precision"]):
+    if DType.F32 in dtypes[:2] and is_highest(precision):
         fields["tf32"] = False
     if dtypes[0].is_fp8 and dtypes[1].is_fp8:  # XLA's default is fast accumulation
-        fields["fast_accum"] = not (params["precision"] and is_highest(params["precision"]))
+        fields["fast_accum"] = not is_highest(precision)
     if numbers := params.get("ragged_dot_dimension_numbers"):
         return _ragged(numbers, lhs.shape, rhs.shape, out.shape, dtypes, fields)
     contracting, batch = ((tuple(a), tuple(b)) for a, b in params["dimension_numbers"])
+    if not contracting[0]:  # XLA multiplies these elementwise
+        return Found(None)
     dims = Dims.of(lhs.shape, rhs.shape, contracting, batch)
     layouts = [Layout.of(x.shape, dtype) for x, dtype in zip((lhs, rhs), dtypes, strict=False)]
-    return Found(packed(dense(dims, layouts, dtypes, **fields)))  # XLA places its own arrays
+    workload = dense(dims, layouts, dtypes, **fields)
+    return Found(replace(workload, strides=Strides()))  # XLA places its own arrays
 
 
 def _ragged(numbers: Any, lhs: Any, rhs: Any, out: Any, dtypes: Any, fields: Any) -> Found:
@@ -82,6 +89,6 @@ def _ragged(numbers: Any, lhs: Any, rhs: Any, out: Any, dtypes: Any, fields: Any
         if contracting == ((0,), (0,)) and len(rhs) == 2:
             return Found(grouped(m, n, k, out[0], "wgrad", False, dtypes, **fields))
         if contracting[0] == (1,) and len(rhs) == 3:
-            groups, is_k_major = math.prod(rhs) // (n * k), contracting[1] == (2,)
+            groups, is_k_major = rhs[numbers.rhs_group_dimensions[0]], contracting[1] == (2,)
             return Found(grouped(m, n, k, groups, "forward", is_k_major, dtypes, **fields))
     return left_out("a ragged_dot that is no pass of an experts layer")

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from te_runtime.benchmark.epilogues import Terms
 from te_runtime.benchmark.matrices import Matrix, product_of
-from te_runtime.benchmark.recording.specs import Found, grouped, left_out
-from te_runtime.core.dtypes import FLOATS, DType, dtype_name, find_dtype
+from te_runtime.benchmark.recording.specs import Found, float_dtypes, grouped, left_out
+from te_runtime.core.dtypes import DType
 from te_runtime.core.scaling import ScalingMode
 
 _ADDING = ("addmm", "addmv", "baddbmm", "_addmm_activation")
@@ -86,12 +86,10 @@ def _found(name: str, args: Any, kwargs: dict[str, Any], out: Any) -> Found:
         return left_out("a sparse or nested product")
     if any(hasattr(x, "__tensor_flatten__") for x in (lhs, rhs)):
         return left_out(f"a product of a tensor subclass, such as {type(rhs).__name__},")
-    known = [dtype for x in (lhs, rhs, out) if (dtype := find_dtype(x.dtype)) in FLOATS]
-    if len(known) < 3:
-        return left_out(f"a product of {dtype_name(lhs.dtype)} by {dtype_name(rhs.dtype)}")
+    if isinstance(dtypes := float_dtypes(lhs.dtype, rhs.dtype, out.dtype), Found):
+        return dtypes
     if not (lhs.numel() and rhs.numel()):
         return Found(None)
-    dtypes = known[0], known[1], known[2]
     fields: dict[str, Any] = {"scaling": ScalingMode.NONE, "epilogue": "none"}
     if dtypes[0] is DType.F32:
         fields["tf32"] = torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -1,14 +1,12 @@
 """te_runtime's own products, from the specs of their calls."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from te_runtime.benchmark.epilogues import EPILOGUES, Terms
 from te_runtime.benchmark.matrices import Matrix, product_of
-from te_runtime.benchmark.strides import Strides
 from te_runtime.benchmark.workload import Workload
 from te_runtime.core.activations import IDENTITY
-from te_runtime.core.dtypes import WIDE, DType, common_dtype
+from te_runtime.core.dtypes import FLOATS, WIDE, DType, common_dtype, dtype_name, find_dtype
 from te_runtime.core.layout import Layout
 from te_runtime.core.scaling import ScalingMode
 from te_runtime.core.storage import Storage
@@ -28,6 +26,14 @@ class Found(NamedTuple):
 
 def left_out(what: str) -> Found:
     return Found(None, (f"{what} is left out",))
+
+
+def float_dtypes(lhs: Any, rhs: Any, out: Any) -> tuple[DType, DType, DType] | Found:
+    """A framework's dtypes as ours, or the note that leaves their product out."""
+    known = [dtype for it in (lhs, rhs, out) if (dtype := find_dtype(it)) and dtype in FLOATS]
+    if len(known) < 3:
+        return left_out(f"a product of {dtype_name(lhs)} by {dtype_name(rhs)}")
+    return known[0], known[1], known[2]
 
 
 def of_spec(spec: Spec) -> Found:
@@ -109,10 +115,6 @@ def grouped(
     layout = "TN" if is_k_major and layer_pass == "forward" else None
     fields |= {"rhs_dtype": dtypes[1], "out_dtype": dtypes[2], "layer_pass": layer_pass}
     return Workload(m, n, k, "", dtypes[0], layout, groups, **fields)
-
-
-def packed(workload: Workload) -> Workload:
-    return replace(workload, strides=Strides())
 
 
 def _dtype(arrays: Layouts, name: str, storage: Storage) -> DType:
