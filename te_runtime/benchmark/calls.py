@@ -1,7 +1,6 @@
 """The products of a program or a file, with how often each runs."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from te_runtime.benchmark import logs, shape_file, tuning
@@ -43,9 +42,8 @@ class Calls:
     Pass it, or a list of its rows, to `ter.sweep`. `notes` says what it leaves out or simplifies.
     """
 
-    def __init__(self, workloads: Iterable[Workload] = (), *, counted: bool = False) -> None:
-        """With `counted`, a product that has no count runs once."""
-        self._listed = [replace(it, count=it.count or 1) if counted else it for it in workloads]
+    def __init__(self, workloads: Iterable[Workload] = ()) -> None:
+        self._listed = list(workloads)
         self.notes: list[str] = []
 
     def _workloads(self) -> list[Workload]:

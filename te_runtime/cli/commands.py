@@ -4,6 +4,7 @@ import argparse
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from te_runtime.api import dispatch
@@ -31,9 +32,10 @@ _GPU_SHAPE, _CPU_SHAPE = (4096, 4096, 4096), (128, 128, 128)
 
 
 def shapes(given: argparse.Namespace) -> Output:
-    calls = Calls(arguments.listed(given), counted=given.model is None)
+    listed = arguments.listed(given)
     if given.save:
-        calls.save(given.save)
+        Calls(listed).save(given.save)
+    calls = Calls(listed if given.model else (replace(it, count=it.count or 1) for it in listed))
     return calls.to_dict(), repr(calls)
 
 

@@ -99,7 +99,8 @@ def test_shapes_lists_and_saves_without_timing(capsys, monkeypatch):
     up, down = json.loads(capsys.readouterr().out)["rows"]
     assert up.items() >= {"name": "up", "m": 16, "n": 32, "k": 48, "dtype": "e4m3"}.items()
     assert down.items() >= {"count": 1, "batch": 1, "groups": None, "layout": "TN"}.items()
-    assert [it.dtype for it in ter.Calls.load("copy.csv")] == ["e4m3", "bf16"]
+    saved = [(it.dtype, it.count) for it in ter.Calls.load("copy.csv")]
+    assert saved == [("e4m3", None), ("bf16", None)]  # a count would give a sweep false shares
 
 
 def test_shapes_explain_and_tune_take_a_model(capsys, monkeypatch, tmp_path):
