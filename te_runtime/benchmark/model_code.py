@@ -73,8 +73,9 @@ def _built(settings: dict[str, Any]) -> Any:
         local = {"trust_remote_code": False, "local_files_only": True}
         config = transformers.AutoConfig.from_pretrained(folder, **local)
     mappings = [getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in _HEADS]
-    mappings = mappings[2:] + mappings[:2] if config.is_encoder_decoder else mappings
-    if not config.is_encoder_decoder and type(text := config.get_text_config()) in mappings[0]:
+    if config.is_encoder_decoder:
+        mappings = [*mappings[2:], mappings[1]]  # its causal model is the decoder alone
+    elif type(text := config.get_text_config()) in mappings[0]:
         config = text  # a multimodal model's other towers are left out
     offered = [it[type(config)] for it in mappings if type(config) in it]
     if not offered:
@@ -82,7 +83,8 @@ def _built(settings: dict[str, Any]) -> Any:
     named = [it for it in offered if it.__name__ in (settings.get("architectures") or ())]
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     with torch.device("meta"):
-        return (named or offered)[0]._from_config(config, **eager).eval()
+        model = (named or offered)[0]._from_config(config, **eager)
+    return model.to("meta").eval()  # torch.FloatTensor ignores the default device
 
 
 class _Weights(Dispatched):
@@ -159,10 +161,9 @@ def _sharded(model: Any, layers: list[Layer], ranks: int) -> Iterator[Layer]:
     for key in ("num_attention_heads", "num_key_value_heads"):
         heads = getattr(config, key, None)
         share(heads if isinstance(heads, int) else 0, ranks, f"{key}, which is {heads}")
-    width = {it.name: it.k for it in reversed(layers)}  # of each module's input
     for layer, style in zip(layers, styles, strict=True):
         if layer.experts:
-            style = "colwise" if layer.k == width[layer.name] else "rowwise"
+            style = _expert_style(layer, [it for it in layers if it.name == layer.name])
         if layer.name.endswith("lm_head"):
             yield layer._replace(n=ceil_div(layer.n, ranks))
         elif "colwise" in style:
@@ -171,3 +172,10 @@ def _sharded(model: Any, layers: list[Layer], ranks: int) -> Iterator[Layer]:
             yield layer._replace(k=share(layer.k, ranks, f"the {layer.k} inputs of {layer.name}"))
         else:
             yield layer
+
+
+def _expert_style(layer: Layer, siblings: list[Layer]) -> str:
+    """`siblings` are its module's products, as they ran. The last leads back to the features."""
+    if len(siblings) == 1:
+        raise NeedsCodeError(f"the products of its {layer.name} are too alike to shard")
+    return "rowwise" if layer == siblings[-1] or layer.k != siblings[0].k else "colwise"

@@ -45,6 +45,25 @@ def test_its_shards(rows):
         rows(NEXT, 4)
 
 
+@pytest.mark.parametrize("width", [32, 64])
+def test_square_experts_are_sharded_by_their_place(rows, width):
+    found = rows(NEXT | {"moe_intermediate_size": width}, 2)
+    assert [(n, k) for name, _, n, k, _ in found if name == "experts"] == [
+        (width, 64),
+        (64, width // 2),
+    ]
+
+
+def test_weights_that_the_code_makes_on_the_cpu(rows):
+    config = {"model_type": "xlnet", "d_model": 32, "n_head": 2, "d_inner": 48, "n_layer": 3}
+    assert rows(config)["rel_attn", 10, 32, 32, None] == 4 * 3
+
+
+def test_a_decoder_does_not_stand_for_a_whole_speech_model(rows):
+    with pytest.raises(ValueError, match="'whisper' is no language model"):
+        rows({"model_type": "whisper"})
+
+
 def test_an_option_that_adds_products(rows):
     config = SMALL | {"model_type": "opt", "ffn_dim": 96, "word_embed_proj_dim": 32}
     found = rows(config)
