@@ -74,7 +74,7 @@ class Calls:
         return Page([heading], names, cells, self.notes, int("name" in names))
 
     def __repr__(self) -> str:
-        return self._page().text().rstrip()
+        return self._page().text()
 
     def _repr_html_(self) -> str:
         return self._page().html()

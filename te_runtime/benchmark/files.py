@@ -62,6 +62,11 @@ def lines_of(head: bytes, file: BinaryIO, path: Path) -> Iterator[str]:
     yield rest
 
 
+def delimiter_of(line: str) -> str:
+    """A spreadsheet's choice."""
+    return max(",;\t|", key=line.count)
+
+
 def parse_json(text: str, path: Path) -> Any:
     try:
         return json.loads(text)

@@ -8,7 +8,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from te_runtime.benchmark.files import parse_json, read_text
+from te_runtime.benchmark.files import delimiter_of, parse_json, read_text
 from te_runtime.benchmark.row import Row, Run
 
 T = TypeVar("T", Row, Run)
@@ -83,7 +83,7 @@ def _require_ours(data: Any, path: Path) -> None:
 
 
 def _from_csv(text: str, path: Path) -> dict[str, Any]:
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)  # a spreadsheet's choice
+    delimiter = delimiter_of(text.lstrip().partition("\n")[0])
     lines = io.StringIO(text, newline="")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     filled = (cells for cells in reader if "".join(cells).strip())

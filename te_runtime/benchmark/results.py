@@ -13,6 +13,7 @@ from te_runtime.benchmark.comparison import Comparison, paired
 from te_runtime.benchmark.figures.canvas import require_matplotlib
 from te_runtime.benchmark.files import PathLike, as_path
 from te_runtime.benchmark.row import Row, Run
+from te_runtime.benchmark.table import Page
 from te_runtime.core.disk import write_atomically
 
 DATA = (".json", ".csv")
@@ -41,7 +42,7 @@ class Sweep:
     def _repr_html_(self) -> str:
         return "".join(page.html() for page in self._pages())
 
-    def _pages(self) -> list[Any]:
+    def _pages(self) -> list[Page]:
         return [display.page(self.run, self.rows), *shares.pages(self.rows)]
 
     def to_dict(self) -> dict[str, Any]:

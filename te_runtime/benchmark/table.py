@@ -39,7 +39,8 @@ class Page(NamedTuple):
 
     def text(self) -> str:
         above, below = ("\n".join(map(printable, lines)) for lines in (self.heading, self.notes))
-        return "\n\n".join([above, render(self.headers, self.cells, self.text_columns), below])
+        table = render(self.headers, self.cells, self.text_columns)
+        return "\n\n".join(filter(None, [above, table, below]))
 
     def html(self) -> str:
         """A table between paragraphs. The classes keep a notebook from reading $...$ as TeX."""

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable
 
-from te_runtime.benchmark.logs.fields import cells_of, delimiter_of, is_zero, known, whole
+from te_runtime.benchmark.files import delimiter_of
+from te_runtime.benchmark.logs.fields import cells_of, is_zero, known, whole
 from te_runtime.benchmark.matrices import Matrix, product_of
 from te_runtime.benchmark.workload import Workload
 from te_runtime.core.dtypes import DType

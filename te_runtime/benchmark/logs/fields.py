@@ -29,11 +29,6 @@ def is_zero(text: str, what: str) -> bool:
         raise ValueError(f"{what} is {text!r:.40}, which is not a number") from None
 
 
-def delimiter_of(line: str) -> str:
-    """A spreadsheet's choice."""
-    return max(",;\t|", key=line.count)
-
-
 def cells_of(line: str, delimiter: str) -> list[str]:
     try:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable
 from functools import lru_cache, partial
 
-from te_runtime.benchmark.logs.fields import cells_of, delimiter_of, known
+from te_runtime.benchmark.files import delimiter_of
+from te_runtime.benchmark.logs.fields import cells_of, known
 from te_runtime.benchmark.matrices import Matrix, product_of
 from te_runtime.benchmark.workload import Workload
 from te_runtime.core.dtypes import DType
