@@ -133,9 +133,15 @@ class Descriptors:
         found = {_algorithm(result): result.wavesCount for result in results}
         if sound := {a: waves for a, waves in found.items() if not self.is_wrong(device, a.config)}:
             return sound
-        # A defect of large clusters spares the same kernels in small ones.
-        smaller = ((a, {**a.config, "CLUSTER_SHAPE_ID": s}) for a in found for s in SMALL_CLUSTERS)
-        return dict(filter(None, (self.checked(device, *it) for it in smaller)))
+        changed = ((a, {**a.config, **change}) for a in found for change in _remedies(a))
+        return dict(filter(None, (self.checked(device, *it) for it in changed)))
+
+
+def _remedies(algorithm: Algorithm) -> list[Mapping[str, int]]:
+    """A defect of large clusters or of some splits spares the same kernel with other settings."""
+    clusters: list[Mapping[str, int]] = [{"CLUSTER_SHAPE_ID": shape} for shape in SMALL_CLUSTERS]
+    fewer = [{"SPLITK_NUM": algorithm.split_k - 1}] * (algorithm.split_k > 2)
+    return [*clusters, *fewer, *[UNSPLIT] * (algorithm.split_k > 1)]
 
 
 def _attributes(table: type[lt.Attribute], values: dict[str, Any]) -> dict[lt.Attribute, int]:

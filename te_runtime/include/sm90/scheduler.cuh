@@ -127,6 +127,11 @@ class WorkQueue {
 
  private:
   __device__ __forceinline__ void send(const WorkTile& work, u32 slot, u32 block) {
+    if constexpr (kClusterSize == 1) {  // st.async is only for a cluster of several blocks
+      slots_[slot] = work;
+      pipeline_.full[slot].arrive_expecting(0);
+      return;
+    }
     pipeline_.full[slot].arrive_expecting_in(block, sizeof(WorkTile));
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, "
