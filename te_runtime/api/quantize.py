@@ -158,7 +158,7 @@ def _cast(
     if q.group_size:
         return quantize_groupwise(op, arrays, q, usage), {}
     x, known = arrays["x"], dict(known or {})
-    op = replace(op, **q._settings(q._copies(usage, x)))
+    op = op.changed(**q._settings(q._copies(usage, x)))
     state = q._state_beside(x, "x", op.groups)
 
     def across_shards(results: dict[str, Array]) -> dict[str, Array]:

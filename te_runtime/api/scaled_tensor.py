@@ -180,24 +180,24 @@ class ScaledTensor(pytrees.Pytree):
         """The tensor with only the copy that is stored as it is."""
         if self._rowwise is None:
             return None
-        return self if self._colwise is None else self._split[0]
+        return self if self._colwise is None else self._only_rowwise
 
     @property
     def colwise(self) -> "ScaledTensor | None":
         """The tensor with only the transposed copy: `data` is transposed, and `shape` is not."""
         if self._colwise is None:
             return None
-        return self if self._rowwise is None else self._split[1]
+        return self if self._rowwise is None else self._only_colwise
+
+    # These never hold `self`: that cycle would keep device memory until a garbage collection.
+    @cached_property
+    def _only_rowwise(self) -> "ScaledTensor":
+        rank = self._rank * (self._row_storage != PLAIN)
+        return self._replace(_colwise=None, _column_storage=None, _rank=rank)
 
     @cached_property
-    def _split(self) -> "tuple[ScaledTensor, ScaledTensor]":
-        """Never holds `self`: that cycle would keep device memory until a garbage collection."""
-        return (
-            self._replace(
-                _colwise=None, _column_storage=None, _rank=self._rank * (self._row_storage != PLAIN)
-            ),
-            self._replace(_rowwise=None, _row_storage=None),
-        )
+    def _only_colwise(self) -> "ScaledTensor":
+        return self._replace(_rowwise=None, _row_storage=None)
 
     @property
     def _first(self) -> Copy:

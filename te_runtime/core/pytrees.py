@@ -29,7 +29,7 @@ class Pytree:
     @classmethod
     def _make(cls, **attributes: Any) -> Self:
         """An instance with no checks, since JAX puts placeholders where the arrays go."""
-        if _waiting:
+        if _waiting and "jax" in sys.modules:
             register_all()
         instance = object.__new__(cls)
         instance.__dict__.update(attributes)

@@ -3,7 +3,7 @@
 Each tensor is quantized once, and the backward pass gets only the copy that it multiplies.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from te_runtime.api.quantize import quantize_values
@@ -136,7 +136,7 @@ class Linear:
         if quantizer is None and function is None:
             return arrays["x"], self.bias_gradient(arrays["x"]) if column_sums else None
         fused = {"function": function, "column_sums": column_sums}
-        op = replace(self.product.cast_op(role), with_amax=is_delayed(quantizer), **fused)  # type: ignore[arg-type]
+        op = self.product.cast_op(role).changed(with_amax=is_delayed(quantizer), **fused)
         return quantize_values(op, arrays, quantizer, usage)
 
     def bias_gradient(self, grad: Array) -> Array:
@@ -265,7 +265,8 @@ def gradients(
 
 def _kept(tensor: Any, usage: TensorUsage) -> Any:
     if isinstance(tensor, ScaledTensor):
-        return tensor.get_tensor(usage)._replace(amax=None)
+        copy = tensor.get_tensor(usage)
+        return copy if copy.amax is None else copy._replace(amax=None)
     return tensor
 
 

@@ -21,6 +21,7 @@ from te_runtime.ops.quantize.op import Quantize
 Role: TypeAlias = Literal["x", "kernel", "y", "bias"]
 # By role, beside any "group_sizes" and "group_offset". "x_rows" or "y_rows" gathers that role's.
 Tensors: TypeAlias = dict[str, Array]
+_CAST = Quantize()
 
 
 def routing_of(tensors: Tensors) -> Tensors:
@@ -105,7 +106,7 @@ class Dense(Product):
 
     def cast_op(self, role: Role) -> Quantize:
         has_k_last = role == "x" or (role == "kernel" and self.kernel_k_last)
-        return Quantize(flatten_axis=-(self.k_axes if has_k_last else self.n_axes))
+        return _CAST.changed(flatten_axis=-(self.k_axes if has_k_last else self.n_axes))
 
     def contracting_dims(self, wanted: Role, given: Tensors) -> tuple[range, range]:
         if wanted == "kernel":
@@ -135,7 +136,7 @@ class Grouped(Product):
 
     def cast_op(self, role: Role) -> Quantize:
         offset = None if role == "kernel" else self.group_offset
-        return Quantize(groups=self.groups, group_offset=offset)
+        return _CAST.changed(groups=self.groups, group_offset=offset)
 
     def request(self, wanted: Role, given: Tensors, options: Call) -> tuple[ProductOp, Tensors]:
         names = zip(("lhs_rows", "rhs_rows"), self.roles(wanted), strict=True)

@@ -4,8 +4,8 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from functools import cached_property
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, Self, TypeAlias
 
 from te_runtime.core.aliases import Array
@@ -21,6 +21,8 @@ FORMAT_VERSION = 2  # exported JAX programs hold a spec's text
 
 Layouts: TypeAlias = Mapping[str, Layout]
 SCALAR = Layout.of((1,), DType.F32)
+
+_replace: Any = lru_cache(maxsize=1024, typed=True)(replace)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ class Op(ABC):
     def _hash(self) -> int:
         """Every eager call looks its operation up."""
         return hash(tuple(self.__getstate__().values()))
+
+    def changed(self, **fields: Any) -> Self:
+        """`replace` for eager calls, which then get the same object, with its hash, each time."""
+        op: Self = _replace(self, **fields)
+        return op
 
     def __getstate__(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(self)}

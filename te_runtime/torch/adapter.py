@@ -159,10 +159,11 @@ def _tensor(array: Array) -> Any:
 
 def _mapped(function: Callable[[Any], Any], kind: Any, tree: Any) -> Any:
     """Of what a rule saves. Quantizers stay as they are."""
-    if tree is None or isinstance(tree, kind):
-        return tree if tree is None else function(tree)
-    if isinstance(tree, tuple):
-        return tuple.__new__(type(tree), [_mapped(function, kind, it) for it in tree])
+    if isinstance(tree, tuple):  # most of whose members are None
+        members = [it if it is None else _mapped(function, kind, it) for it in tree]
+        return tuple.__new__(type(tree), members)
+    if isinstance(tree, kind):
+        return function(tree)
     if isinstance(tree, dict):
         return {name: _mapped(function, kind, it) for name, it in tree.items()}
     if isinstance(tree, ScaledTensor):
