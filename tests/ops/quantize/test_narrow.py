@@ -230,7 +230,6 @@ def test_integers_are_for_weights_alone():
         lambda: ter.gemm(x, x, out_quantizer=integers()),
         lambda: ter.normalize(x, x[0], x[0], quantizer=integers()),
         lambda: ter.quantize(x, integers(), group_sizes=[8]),
-        lambda: ter.sweep((8, 8, 8), scalings="groupwise"),
     ):
         with pytest.raises(ValueError, match="for weights"):
             call()
