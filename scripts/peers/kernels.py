@@ -16,6 +16,7 @@ from te_runtime.api import dispatch
 from te_runtime.api.quantize import quantize_values
 from te_runtime.benchmark.peers.pytorch import microseconds
 from te_runtime.benchmark.table import render
+from te_runtime.core import activations
 from te_runtime.ops.quantize.norm import NormGradient
 from te_runtime.ops.quantize.op import Quantize
 
@@ -68,26 +69,24 @@ def _norms(x: torch.Tensor, grad: torch.Tensor) -> Cases:
 
 
 def _activations(x: torch.Tensor, grad: torch.Tensor) -> Cases:
-    one, two = x.view(ROWS, 1, COLUMNS), x.view(ROWS, 2, COLUMNS // 2)
-    half = normal(ROWS, COLUMNS // 2)
+    two, half = x.view(ROWS, 2, COLUMNS // 2), normal(ROWS, COLUMNS // 2)
 
     def fused(mode: str, activation: str | None, **arrays: Any) -> Callable[[], Any]:
-        op = Quantize(
-            None,
-            flatten_axis=1,
-            activation=activation,
-            column_sums="grad" in arrays or not activation,
-        )
+        pairing = "stacked" if arrays["x"] is two else None
+        function = activations.forward(activation, pairing) if activation else None
+        function = activations.gradient(function) if "grad" in arrays else function
+        sums = "grad" in arrays or not activation
+        op = Quantize(None, flatten_axis=1, function=function, column_sums=sums)
         return partial(quantize_values, op, arrays, _quantizer(mode), None)
 
-    check(fused("current", "gelu", x=one)()[0].dequantize(), torch.nn.functional.gelu(x), 4e-2)
+    check(fused("current", "gelu", x=x)()[0].dequantize(), torch.nn.functional.gelu(x), 4e-2)
     return {
-        "gelu delayed": (4, fused("delayed", "gelu", x=one)),
-        "gelu current": (6, fused("current", "gelu", x=one)),
-        "squared_relu mxfp8": (4 + 1 / 16, fused("mxfp8", "squared_relu", x=one)),
+        "gelu delayed": (4, fused("delayed", "gelu", x=x)),
+        "gelu current": (6, fused("current", "gelu", x=x)),
+        "squared_relu mxfp8": (4 + 1 / 16, fused("mxfp8", "squared_relu", x=x)),
         "swiglu delayed": (3, fused("delayed", "silu", x=two)),
         "swiglu block_1d": (3 + 1 / 32, fused("block_1d", "silu", x=two)),
-        "gelu gradient, bias, delayed": (6, fused("delayed", "gelu", x=one, grad=grad)),
+        "gelu gradient, bias, delayed": (6, fused("delayed", "gelu", x=x, grad=grad)),
         "swiglu gradient, bias, delayed": (5, fused("delayed", "silu", x=two, grad=half)),
         "bias gradient, delayed": (4, fused("delayed", None, x=x)),
     }

@@ -13,7 +13,6 @@ import te_runtime as ter
 import te_runtime.jax as terj
 from peers.jitted import Programs, compiled, normal, timed
 from peers.support import device_copy, summary
-from te_runtime.benchmark.peers.pytorch import microseconds
 from te_runtime.benchmark.table import render
 from te_runtime.core.aliases import Array
 from te_runtime.jax.grouped import grouped_mlp
@@ -175,8 +174,8 @@ def _kept(shape: Shape, arrays: tuple[Array, ...]) -> int:
 
 
 def few_tokens() -> None:
-    moved = 1 << 30
-    copy_rate = moved / microseconds({"copy": device_copy(moved)}, [()])[0]["copy"]
+    moved = 1 << 30  # in a graph, so large a copy is much slower
+    copy_rate = moved / ter.bench({"copy": device_copy(moved)}).timings[0].seconds / 1e6
     rows, shares = [], []
     for name, shape in SHAPES.items():
         x, *weights = _arrays(shape)

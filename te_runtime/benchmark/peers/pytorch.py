@@ -241,7 +241,8 @@ def _graph(calls: list[_Call], ordinal: int, least_calls: int = GRAPH_CALLS) -> 
     torch.cuda.synchronize(ordinal)
     with torch.cuda.stream(_stream(ordinal)):
         calls[0]()
-        graph.capture_begin()
+        # In the global mode, a call by one of XLA's threads would break the capture, and XLA too.
+        graph.capture_begin(capture_error_mode="thread_local")
         try:
             for _ in range(repeats):
                 results = [call() for call in calls]  # all alive, so that results rotate too

@@ -69,7 +69,7 @@ def _with_weights_placed(builder: Builder, problem: Problem) -> Problem:
         return problem
     if problem.batch_invariant or weight_only.is_faster(problem):
         return replace(problem, backend="hopper")
-    builder.note("with so many rows, it is faster to dequantize the weights first")
+    builder.note("with so many rows, the weights are dequantized first")
     rhs = problem.rhs.widened(builder, problem.lhs.dtype, exactly=not problem.ragged)
     return replace(problem, rhs=rhs)
 
