@@ -107,6 +107,7 @@ def test_the_api_reference_holds_the_pytorch_adapter():
     assert {it.name for it in module.flattened_own_members if it.docstring} == {*module.obj.__all__}
 
 
+@pytest.mark.slow
 def test_the_api_reference_holds_every_public_name(tmp_path):
     pytest.importorskip("pdoc")
     pytest.importorskip("flax")

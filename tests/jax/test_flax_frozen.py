@@ -74,6 +74,7 @@ def test_a_per_channel_checkpoint_with_one_activation_scale():
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_a_mixture(mode):
     sets, x = (create(mode, n_groups=3),) * 2, draw(0, 16, 32)
     wide = draw(1, 3, 32, 64) / 6, draw(2, 3, 32, 32) / 6
@@ -140,6 +141,7 @@ def frozen_mixture(mode, seed):
 
 
 @pytest.mark.parametrize("mode", ["delayed", "nvfp4", "groupwise"])
+@pytest.mark.slow
 def test_only_the_router_trains_and_orbax_keeps_the_rest(mode, tmp_path):
     model, restored, x = frozen_mixture(mode, 0), frozen_mixture(mode, 1), draw(0, 16, 32)
     optimizer, before = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param), model(x)

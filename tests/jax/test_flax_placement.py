@@ -63,6 +63,7 @@ plain = functools.cache(lambda name: run(name)[0])
 @pytest.mark.parametrize(
     ("name", "options", "word"), CASES, ids=[f"{name}-{word}" for name, _, word in CASES]
 )
+@pytest.mark.slow
 def test_nnx_layers(name, options, word, kind):
     with jax.set_mesh(mesh_of(kind, dp=2, tp=2)):
         results, text = run(name, **options)
