@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from te_runtime.core.dtypes import DType, HostArray, unpack_nibbles
-from te_runtime.core.layout import round_up
+from te_runtime.core.layout import ceil_div, round_up
 from te_runtime.ops.gemm.hopper.kernel import (
     BARRIER_BYTES,
     LINE_BYTES,
@@ -24,7 +24,7 @@ from te_runtime.steps.matmul import host_product
 from te_runtime.steps.step import Argument, Memory, View, instantiate, matrix_argument
 
 SLICE_K = 16  # of one instruction
-MOST_BLOCK_K = 256
+_MOST_BLOCK_K = 256
 _MOST_SCALE_K = 128
 _MOST_BATCH_K = 64
 _MOST_PROMOTED_ROWS = 128
@@ -74,6 +74,11 @@ def granularity(variant: Variant) -> int:
     return 16 if variant.tile_rows <= SHORT else 32
 
 
+def split_k(k: int, splits: int) -> int:
+    """The length of K's parts, which is whole k-blocks in every variant."""
+    return round_up(ceil_div(k, splits), _MOST_BLOCK_K)
+
+
 @dataclass(frozen=True, kw_only=True)
 class DecodingProduct(HopperProduct):
     """`rhs` has bytes, and only the scales that change along K."""
@@ -84,7 +89,6 @@ class DecodingProduct(HopperProduct):
     zero_points: View | None
     factors: Matrices  # whose scales hold for the whole of K
     partials: View | None  # of a split K, one after another. The first is the epilogue's result
-    split_k: int
     planned_variant: Variant
 
     @property
@@ -182,12 +186,12 @@ class DecodingProduct(HopperProduct):
     @property
     def _rhs_scales(self) -> Argument:
         blocks = map(matrix_argument, (self.rhs.scales, self.zero_points))
-        length = min(self.rhs.block[1], round_up(self.mnk[2], MOST_BLOCK_K))
+        length = min(self.rhs.block[1], round_up(self.mnk[2], _MOST_BLOCK_K))
         return (*blocks, length, scales_argument(self.factors))
 
     @property
-    def _split_extents(self) -> tuple[int, int, int]:
-        return self._splits, self.split_k, self.partials.strides[0] if self.partials else 0
+    def _split_extents(self) -> tuple[int, int]:
+        return split_k(self.mnk[2], self._splits), self.partials.strides[0] if self.partials else 0
 
     def _parameters(self) -> dict[str, int]:
         promotes, rows = self.format.scales_accumulator, self.variant.tile_rows

@@ -228,19 +228,20 @@ class HopperProduct(ProductKernel):
         return scales_argument(self.rhs)
 
     @property
-    def _split_extents(self) -> tuple[int, int, int]:
-        """As sm90/scheduler.cuh has them."""
-        return 1, self.mnk[2], 0
+    def _splits(self) -> int:
+        return 1
+
+    @property
+    def _split_extents(self) -> tuple[int, int]:
+        """The length of K's parts, and the stride of their partial sums."""
+        return self.mnk[2], 0
 
     def tiles(self, arch: Arch) -> GroupTable:
         """The table for this variant."""
         (m, n, _), table = self.mnk, self.table
         if table.view:
             return replace(table, tiles_each=ceil_div(m, self.variant.tile_rows) * self.ragged_k)
-        shape, sm_count = (
-            (table.count * self._split_extents[0], m, n),
-            self.sm_count or arch.sm_count,
-        )
+        shape, sm_count = (table.count * self._splits, m, n), self.sm_count or arch.sm_count
         return replace(table, tiles_each=self.variant.row_tiles(shape, self._granularity, sm_count))
 
     def _maps(self) -> list[TensorMaps]:
@@ -333,7 +334,7 @@ class HopperProduct(ProductKernel):
                 for name, value in parameters.items()
             ),
         ]
-        across = ceil_div(self.mnk[1], BLOCK_COLUMNS * cluster) * self._split_extents[0]
+        across = ceil_div(self.mnk[1], BLOCK_COLUMNS * cluster) * self._splits
         clusters = self.variant.clusters(self.sm_count or arch.sm_count)
         return Launch(
             Path(__file__).with_suffix(".cu"),
@@ -346,7 +347,7 @@ class HopperProduct(ProductKernel):
                 scales_argument(self.lhs),
                 self._rhs_scales,
                 table.argument,
-                (*self.mnk, self.variant.band, *self._split_extents),
+                (*self.mnk, self.variant.band, self._splits, *self._split_extents),
                 self.counter,
                 self._gathered_rows,
             ),

@@ -8,12 +8,12 @@ from te_runtime.core.dtypes import DType
 from te_runtime.core.layout import ceil_div, round_up
 from te_runtime.ops.gemm.bound import bind
 from te_runtime.ops.gemm.hopper.decoding import (
-    MOST_BLOCK_K,
     SHORT,
     SLICE_K,
     DecodingProduct,
     WeightFormat,
     granularity,
+    split_k,
 )
 from te_runtime.ops.gemm.hopper.kernel import loadable, pairing_of
 from te_runtime.ops.gemm.hopper.variants import BLOCK_COLUMNS, Variant
@@ -94,10 +94,6 @@ def _rows(problem: Problem) -> int:
     return ceil_div(problem.shape[1], _matrices_used(problem) if problem.ragged else 1)
 
 
-def _split_k(k: int, splits: int) -> int:
-    return round_up(ceil_div(k, splits), MOST_BLOCK_K)
-
-
 def tiles(problem: Problem, arch: Arch) -> Tiles:
     """The fastest by a model. Under batch invariance, the order of a sum cannot depend on M."""
     (_, m, n, k), rows, weight_format = problem.shape, _rows(problem), _format(problem)
@@ -106,7 +102,7 @@ def tiles(problem: Problem, arch: Arch) -> Tiles:
     shorter = [each for each in variants if SHORT <= each.tile_rows < enough.tile_rows]
     heights = [enough, *shorter * (not problem.ragged)]
     most = 1 if problem.batch_invariant else _MOST_SPLITS
-    counts = {ceil_div(k, _split_k(k, splits)) for splits in range(1, most + 1)}
+    counts = {ceil_div(k, split_k(k, splits)) for splits in range(1, most + 1)}
     shape, weights = (_matrices_used(problem), rows, n), problem.rhs.operand.data
 
     def seconds(each: Tiles) -> float:
@@ -118,7 +114,7 @@ def tiles(problem: Problem, arch: Arch) -> Tiles:
         waves = ceil_div(units, variant.clusters(arch.sm_count))
         per_k = round_up(ceil_div(rows, down), unit) * _ROW_SECONDS + _DECODE_SECONDS
         per_k += _STAGE_SECONDS / weight_format.block_k(variant)
-        busy = waves * (_split_k(k, each.splits) * per_k + _TILE_SECONDS)
+        busy = waves * (split_k(k, each.splits) * per_k + _TILE_SECONDS)
         reading = weights.nbytes * shape[0] / problem.shape[0] / _BYTES_PER_SECOND
         partials = 8 * each.splits * shape[0] * rows * n / _BYTES_PER_SECOND
         return max(busy, reading) + (each.splits > 1) * (_SUM_SECONDS + partials)
@@ -173,6 +169,5 @@ def plan(builder: Builder, problem: Problem) -> None:
         zero_points=zeros and problem.rhs.like_scales(builder, zeros),
         factors=factors,
         partials=partials,
-        split_k=_split_k(problem.shape[3], partials.shape[0] if partials else 1),
     )
     builder.add(replace(step, table=step.tiles(builder.arch)))
