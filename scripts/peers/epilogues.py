@@ -10,9 +10,8 @@ import torch
 
 import te_runtime as ter
 from peers.dense import SHAPES
-from peers.support import check, normal, summary
+from peers.support import check, normal, report
 from te_runtime.benchmark.peers.pytorch import microseconds
-from te_runtime.benchmark.table import render
 
 _SWIGLU_SHAPES = ((8192, 14336, 4096), (16384, 3072, 1024), (16384, 5632, 2048))  # M, I, K
 _plan = partial(ter.plan_gemm, contracting_dims=(1, 1))
@@ -37,18 +36,6 @@ def _mm(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     return torch.mm(x, w.T)
 
 
-def _report(title: str, rows: dict[tuple[int, ...], tuple[dict[str, float], float]]) -> None:
-    """The first candidate is the peer."""
-    peer, *names = next(iter(rows.values()))[0]
-    cells = [
-        ["x".join(map(str, shape)), *(f"{it:.0f}" for it in us.values()), f"{noise:.1%}"]
-        for shape, (us, noise) in rows.items()
-    ]
-    print(render([f"{title}, us", peer, *names, "noise"], cells))
-    means = (summary(name, [us[peer] / us[name] for us, _ in rows.values()]) for name in names)
-    print(*means, sep="; ", end="\n\n")
-
-
 def swiglu() -> None:
     rows = {}
     for m, i, k in _SWIGLU_SHAPES:
@@ -62,7 +49,7 @@ def swiglu() -> None:
         for result in results:
             check(result, expected, 1e-2)
         rows[m, i, k] = microseconds(calls | {"mm alone": _mm}, [operands])
-    _report("SwiGLU", rows)
+    report("SwiGLU", rows)
 
 
 def residual() -> None:
@@ -75,5 +62,5 @@ def residual() -> None:
         fused = partial(plan, epilogue_args=(skip,))
         check(fused(*operands), _mm(*operands).float().tanh() + skip, 5e-3)
         rows[m, n, k] = microseconds({"mm alone": _mm, "fused": fused}, [operands])
-    _report("tanh and residual", rows)
+    report("tanh and residual", rows)
     print(f"The slowest plan, which compiled the kernel, took {slowest:.1f} s.")

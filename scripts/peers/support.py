@@ -8,6 +8,7 @@ import torch
 import te_runtime as ter
 from te_runtime.benchmark.peers import pytorch
 from te_runtime.benchmark.problems import Problem
+from te_runtime.benchmark.table import render
 
 
 def normal(*shape: int) -> torch.Tensor:
@@ -39,3 +40,17 @@ def device_copy(moved_bytes: int) -> Callable[..., torch.Tensor]:
 
 def summary(name: str, ratios: Sequence[float]) -> str:
     return f"{name}: mean {statistics.geometric_mean(ratios):.3f}x, least {min(ratios):.3f}x"
+
+
+def report(
+    title: str, rows: dict[tuple[int, ...], tuple[dict[str, float], float]], digits: int = 0
+) -> None:
+    """The first candidate is the peer."""
+    peer, *names = next(iter(rows.values()))[0]
+    cells = [
+        ["x".join(map(str, shape)), *(f"{it:.{digits}f}" for it in us.values()), f"{noise:.1%}"]
+        for shape, (us, noise) in rows.items()
+    ]
+    print(render([f"{title}, us", peer, *names, "noise"], cells))
+    means = (summary(name, [us[peer] / us[name] for us, _ in rows.values()]) for name in names)
+    print(*means, sep="; ", end="\n\n")

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 import te_runtime as ter
-from peers.support import check, normal, summary
+from peers.support import check, normal, report
 from te_runtime.benchmark.peers.pytorch import microseconds
-from te_runtime.benchmark.table import render
 
 SHAPES = ((1, 28672, 4096), (16, 8192, 8192), (64, 7168, 18432))
 ROWS = (1, 32, 64, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
@@ -60,25 +59,15 @@ def _timed(products: dict[str, list[Product]], x: torch.Tensor) -> tuple[dict[st
     return microseconds(calls, [(i,) for i in range(len(products["bf16"]))])
 
 
-def _report(rows: dict[tuple[int, ...], tuple[dict[str, float], float]]) -> None:
-    peer, *names = next(iter(rows.values()))[0]
-    cells = [
-        ["x".join(map(str, shape)), *(f"{it:.1f}" for it in us.values()), f"{noise:.1%}"]
-        for shape, (us, noise) in rows.items()
-    ]
-    print(render(["us", peer, *names, "noise"], cells))
-    for name in names:
-        print(summary(name, [us[peer] / us[name] for us, _ in rows.values()]))
-
-
 def few_rows() -> None:
     humming = bool(find_spec("humming"))
-    _report(
-        {(m, n, k): _timed(candidates(n, k, humming=humming), normal(m, k)) for m, n, k in SHAPES}
-    )
+    rows = {
+        (m, n, k): _timed(candidates(n, k, humming=humming), normal(m, k)) for m, n, k in SHAPES
+    }
+    report("Narrow weights", rows, digits=1)
 
 
 def any_rows() -> None:
     _, n, k = SHAPES[1]
     products = candidates(n, k, humming=False)
-    _report({(m, n, k): _timed(products, normal(m, k)) for m in ROWS})
+    report("Narrow weights", {(m, n, k): _timed(products, normal(m, k)) for m in ROWS}, digits=1)
