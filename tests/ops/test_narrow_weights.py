@@ -6,7 +6,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import te_runtime as ter
-from tests.ops.quantize.reference import varied
+from te_runtime.core.dtypes import DType
+from tests.ops.quantize.reference import held_by_bf16, varied
 from tests.support import Embedded, activated, assert_close, codes, exact, normal, step_kinds
 
 FORMATS = {
@@ -34,21 +35,40 @@ def _no_fallback():
 
 
 def weights(name, shape, device, dtype="bf16", groups=True):
-    """[..., N, K], and its values. Integers with bf16 scales are rounded to bf16 as they decode."""
+    """[..., N, K], and its values, which do not depend on where the kernel applies the scales."""
     q_dtype, mode, options = FORMATS[name]
     groups = shape[0] if groups and len(shape) == 3 else None
-    wide = varied(1, shape, "bf16" if (mode, dtype) == ("groupwise", "bf16") else "f32", device)
+    may_round = (mode, dtype) == ("groupwise", "bf16")
+    wide = varied(1, shape, "bf16" if may_round else "f32", device)
     w = ter.quantize(wide, ter.Quantizer(q_dtype, mode, n_groups=groups, **options), usage="lhs")
+    w = held_by_bf16(w, device) if may_round else w
     return w, exact(w.dequantize())
 
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
 def test_edges(device, name, dtype):
-    for m, n, k in ((1, 1, 1), (17, 131, 833), (50, 264, 1120), (100, 136, 320), (700, 392, 576)):
+    short = (1, 1, 1), (8, 136, 288), (9, 136, 288), (17, 131, 833), (50, 264, 1120)
+    for m, n, k in (*short, (100, 136, 320), (700, 392, 576)):
         (w, values), x = weights(name, (n, k), device, dtype), normal(0, (m, k), dtype, device)
         assert_close(ter.gemm(x, w, None, (1, 1), out_dtype="f32"), exact(x) @ values.T)
     assert_close(ter.gemm(x, w.T), exact(x) @ values.T)
+
+
+@pytest.mark.parametrize(("scale", "most_rows"), [("bf16", 64), ("f32", 128)])
+def test_few_rows_scale_their_sums_and_more_rows_round_the_weights(device, scale, most_rows):
+    w = ter.quantize(varied(1, (136, 640), scale, device), ter.Quantizer("int4", "groupwise"))
+    unrounded = w._replace(_dq_dtype=DType.F32).dequantize()
+    for m in (3, most_rows):
+        x = normal(0, (m, 640), "bf16", device)
+        assert "scaling each block's sum" in ter.plan_gemm(x, w, None, (1, 1)).explain()
+        y = ter.gemm(x, w, None, (1, 1), out_dtype="f32")
+        assert_close(y, exact(x) @ exact(unrounded).T)
+    x = normal(0, (most_rows + 1, 640), "bf16", device)
+    assert "scaling each" not in ter.plan_gemm(x, w, None, (1, 1)).explain()
+    expected = exact(x) @ exact(ter.asarray(exact(unrounded), "bf16")).T
+    y = ter.gemm(x, w, None, (1, 1), out_dtype="f32")
+    assert_close(y, expected, noise=2e-5 if scale == "bf16" else 1e-3)
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -122,8 +142,9 @@ def test_scales_of_any_size_and_strides(device, dtype):
     scales = Embedded(exponents, device, order=(1, 0), steps=(-1, 3), offset=1).array
     data = Embedded(np.full((244, 32), 0x97, np.uint8), device, padding=3).array  # 6, then -0.5
     w = ter.ScaledTensor(data, scales, "mxfp4", packed=True)
-    y = ter.gemm(ter.asarray(np.ones((2, 64)) / 64, dtype, device), w.T, out_dtype="f32")
-    assert_array_equal(exact(y)[1], [*2.75 * 2.0 ** np.arange(-121, 122), np.nan])
+    for m in (2, 20):
+        y = ter.gemm(ter.asarray(np.ones((m, 64)) / 64, dtype, device), w.T, out_dtype="f32")
+        assert_array_equal(exact(y)[1], [*2.75 * 2.0 ** np.arange(-121, 122), np.nan])
 
 
 @pytest.mark.parametrize("name", ["int4", "fp8 block_2d"])

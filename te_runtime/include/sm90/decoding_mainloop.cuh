@@ -5,8 +5,8 @@
 // wgmma takes only A from registers, so as in Mainloop the tile's columns lie along its M. A
 // warpgroup decodes one batch of slices while the batch before is multiplied.
 //
-// A block's scale multiplies the decoded values. Where that might leave f16's range, it multiplies
-// the block's accumulator instead, on its way into a promoted one.
+// A block's scale multiplies the decoded values, or the block's accumulator on its way into a
+// promoted one. That takes fewer instructions with few rows, and cannot leave f16's range.
 template <class Config, class Store>
 class DecodingMainloop {
   using Lhs = typename Config::Lhs;
@@ -17,6 +17,8 @@ class DecodingMainloop {
   static constexpr int kBatchSlices = kBatchK / kSliceK, kBatches = Config::kBlockK / kBatchK;
   static constexpr int kSliceWords = 2 * Decode::kWords;  // of one line
   static constexpr bool kPromotes = Config::kScalesAccumulator;
+  static constexpr int kLeastN = 8;  // of the instruction, which only the shortest tiles use
+  static constexpr bool kHasLeastN = Config::kTileRows <= 32;
   static_assert(kBatches % 2 == 0, "two sets of registers take turns");
   using Fragments = u32[kBatchSlices][4];
 
@@ -44,8 +46,12 @@ class DecodingMainloop {
         last.values[h] = factors.values.at(work.group, 0, 0)[factors.offset(row)];
       }
       PromotedAccumulator promoted;
-      with_multiple<Config::kGranularity, Config::kTileRows>(
-          work.rows, [&](auto n) { multiply<decltype(n)::value>(work, promoted); });
+      if (kHasLeastN && work.rows <= kLeastN) {
+        multiply<kLeastN>(work, promoted);
+      } else {
+        with_multiple<Config::kGranularity, Config::kTileRows>(
+            work.rows, [&](auto n) { multiply<decltype(n)::value>(work, promoted); });
+      }
       for (float& factor : last.values) factor *= Decode::kResultFactor;
       const auto values_of = [&](auto) {
         if constexpr (kPromotes) {

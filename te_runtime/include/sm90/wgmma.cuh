@@ -6,7 +6,6 @@ constexpr int kLineBytes = 128;                    // the swizzle's width
 constexpr int kSliceBytes = 32;                    // the K of one instruction
 constexpr int kSlices = kLineBytes / kSliceBytes;  // instructions in one k-block
 constexpr int kMmaWidth = 64;                      // the instruction's fixed side, M
-constexpr int kMmaGranularity = 16;                // its free side, N, goes up in these steps
 constexpr int kConsumers = 2;                      // warpgroups that multiply
 constexpr int kBlockColumns = kConsumers * kMmaWidth;
 
@@ -42,7 +41,8 @@ class SharedOperand {
 
 // An instruction names each of its accumulators, and needs half as many as its N.
 // clang-format off
-#define TE_REGISTERS_16 "d%5_0, d%5_1, d%5_2, d%5_3, d%5_4, d%5_5, d%5_6, d%5_7"
+#define TE_REGISTERS_8 "d%5_0, d%5_1, d%5_2, d%5_3"
+#define TE_REGISTERS_16 TE_REGISTERS_8 ", d%5_4, d%5_5, d%5_6, d%5_7"
 #define TE_REGISTERS_32 TE_REGISTERS_16 ", d%5_8, d%5_9, d%5_10, d%5_11, d%5_12, d%5_13, d%5_14, d%5_15"
 #define TE_REGISTERS_48 TE_REGISTERS_32 ", d%5_16, d%5_17, d%5_18, d%5_19, d%5_20, d%5_21, d%5_22, d%5_23"
 #define TE_REGISTERS_64 TE_REGISTERS_48 ", d%5_24, d%5_25, d%5_26, d%5_27, d%5_28, d%5_29, d%5_30, d%5_31"
@@ -64,6 +64,7 @@ class SharedOperand {
                  "wgmma.mma_async.sync.aligned.m64n" #n kind                                 \
                  " {" TE_REGISTERS_##n "}, " operands "; }" :: __VA_ARGS__);
 #define TE_WGMMA_ANY_N(...)                                                                  \
+  TE_WGMMA(8, __VA_ARGS__)                                                                   \
   TE_WGMMA(16, __VA_ARGS__) TE_WGMMA(32, __VA_ARGS__) TE_WGMMA(48, __VA_ARGS__)              \
   TE_WGMMA(64, __VA_ARGS__) TE_WGMMA(80, __VA_ARGS__) TE_WGMMA(96, __VA_ARGS__)              \
   TE_WGMMA(112, __VA_ARGS__) TE_WGMMA(128, __VA_ARGS__) TE_WGMMA(144, __VA_ARGS__)           \

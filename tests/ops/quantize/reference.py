@@ -115,3 +115,16 @@ def assert_same_tensor(actual, expected):
                 ours, theirs = ter.to_numpy(ours), ter.to_numpy(theirs)
                 bits = f"u{theirs.itemsize}"
                 np.testing.assert_array_equal(ours.view(bits), theirs.view(bits), f"{side} {name}")
+
+
+def held_by_bf16(w, device):
+    """Groupwise weights with their scales cut to powers of two, so that none is ever rounded."""
+
+    def cut(copy):
+        scales = ter.to_numpy(copy.scale_inv)
+        powers = np.exp2(np.frexp(scales.astype(np.float32))[1] - 1.0).astype(scales.dtype)
+        return copy._replace(scale_inv=ter.asarray(powers, device=device))
+
+    return w._replace(
+        _rowwise=w._rowwise and cut(w._rowwise), _colwise=w._colwise and cut(w._colwise)
+    )

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import te_runtime as ter
-from tests.ops.quantize.reference import quantizer, varied
+from tests.ops.quantize.reference import held_by_bf16, quantizer, varied
 from tests.support import assert_close, codes, exact
 
 E8M0 = ml_dtypes.float8_e8m0fnu
@@ -151,9 +151,10 @@ def test_narrow_scales_of_fp8_weights(device, dtype, mode, shape):
 def test_a_stack_of_experts(device, q, usage):
     weight, sizes = varied(0, (3, 135, 70), "bf16", device), [4, 0, 9]
     w = ter.quantize(weight, q, usage=usage)
-    values, x = exact(w.dequantize()), varied(1, (13, 70), "bf16", device)
     alone = ter.quantize(weight[2], q._replace(n_groups=None), usage=usage)
-    assert_array_equal(values[2], exact(alone.dequantize()))
+    assert_array_equal(exact(w.dequantize())[2], exact(alone.dequantize()))
+    w = held_by_bf16(w, device) if q.group_size else w
+    values, x = exact(w.dequantize()), varied(1, (13, 70), "bf16", device)
     expected = np.concatenate([exact(x)[:4] @ values[0].T, exact(x)[4:] @ values[2].T])
     assert_close(ter.grouped_gemm(x, w, sizes, transpose_rhs=True), expected)
     assert_close(ter.grouped_gemm(x, w.T, sizes), expected)

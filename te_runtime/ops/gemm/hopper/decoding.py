@@ -28,6 +28,7 @@ _MOST_BLOCK_K = 256
 _MOST_SCALE_K = 128
 _MOST_BATCH_K = 64
 _MOST_PROMOTED_ROWS = 128
+_LEAST_PROMOTED_K = 32  # for speed: with less, each instruction would be waited for alone
 _MOST_STAGES = 12
 _MOST_LOADS = 8  # of one row's scales and zero points, for a stage
 _TABLE_BYTES = 32 * 1024
@@ -38,11 +39,17 @@ class WeightFormat(NamedTuple):
     code: DType
     activations: DType
     scale: DType | None  # of blocks that divide K
+    scales_accumulator: bool = False  # or else the decoded weights
 
     @property
-    def scales_accumulator(self) -> bool:
+    def may_overflow(self) -> bool:
         """Whether the scaled codes may lie outside the activations' range."""
         return self.activations is DType.F16 and self.scale not in (None, DType.E4M3)
+
+    def has_cheaper_accumulator(self, block: int, rows: float) -> bool:
+        """Whether scaling that many rows' sums costs a lane no more than scaling a block."""
+        length = math.gcd(block, _MOST_SCALE_K)
+        return length >= _LEAST_PROMOTED_K and rows <= length // 2 << self.has_wide_scales
 
     @property
     def has_wide_scales(self) -> bool:
@@ -102,7 +109,8 @@ class DecodingProduct(HopperProduct):
     @property
     def _accumulation(self) -> str:
         parts = f", K split in {self._splits}" * bool(self.partials)
-        return f", decoding {self.rhs.data.buffer} in registers{parts}"
+        sums = ", scaling each block's sum" * self.format.scales_accumulator
+        return f", decoding {self.rhs.data.buffer} in registers{sums}{parts}"
 
     @property
     def choices(self) -> tuple[Variant, ...]:

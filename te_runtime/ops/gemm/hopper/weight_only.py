@@ -78,10 +78,16 @@ def is_faster(problem: Problem) -> bool:
 
 
 def _format(problem: Problem) -> WeightFormat:
+    """Under batch invariance, where the scales are applied cannot depend on M."""
     rhs, scales = problem.rhs, problem.rhs.operand.scales
     code = DType.I4 if rhs.storage.group_size and rhs.storage.packed else rhs.dtype
-    divides_k = scales and rhs.block and rhs.block[1]
-    return WeightFormat(code, problem.lhs.dtype, scales.dtype if scales and divides_k else None)
+    if not (scales and rhs.block and rhs.block[1]):
+        return WeightFormat(code, problem.lhs.dtype, None)
+    each = WeightFormat(code, problem.lhs.dtype, scales.dtype)
+    pays = each.has_cheaper_accumulator(rhs.block[1], _tallest(problem))
+    return each._replace(
+        scales_accumulator=each.may_overflow or (pays and not problem.batch_invariant)
+    )
 
 
 def _matrices_used(problem: Problem) -> int:
@@ -94,10 +100,14 @@ def _rows(problem: Problem) -> int:
     return ceil_div(problem.shape[1], _matrices_used(problem) if problem.ragged else 1)
 
 
+def _tallest(problem: Problem) -> float:
+    return min(_rows(problem) * _SPREAD, problem.shape[1])
+
+
 def tiles(problem: Problem, arch: Arch) -> Tiles:
     """The fastest by a model. Under batch invariance, the order of a sum cannot depend on M."""
-    (_, m, n, k), rows, weight_format = problem.shape, _rows(problem), _format(problem)
-    variants, tallest = weight_format.variants, min(rows * _SPREAD, m)
+    (_, _, n, k), rows, weight_format = problem.shape, _rows(problem), _format(problem)
+    variants, tallest = weight_format.variants, _tallest(problem)
     enough = next((each for each in variants if each.tile_rows >= tallest), variants[-1])
     shorter = [each for each in variants if SHORT <= each.tile_rows < enough.tile_rows]
     heights = [enough, *shorter * (not problem.ragged)]
