@@ -13,7 +13,7 @@ from te_runtime.api.quantize import quantize_values
 from te_runtime.api.quantizer import Quantizer
 from te_runtime.api.scaled_tensor import ScaledTensor
 from te_runtime.core.aliases import Array, DTypeLike
-from te_runtime.core.dtypes import WIDE, as_dtype, find_dtype
+from te_runtime.core.dtypes import WIDE, DType, as_dtype, find_dtype
 from te_runtime.core.expression import Expression, lane_shape, whole_shape
 from te_runtime.core.scaling import TensorUsage
 from te_runtime.layers import linear
@@ -151,13 +151,24 @@ class Mixture:
         first, quantizer = weights[0], weights[1].quantizers.x
         options = {"fast_accum": first.quantizers.fast_accum, "out_dtype": dtype}
         is_quantized = all(isinstance(given[role], ScaledTensor) for role in ("x", "kernel"))
+        given = given | {"bias": first.bias}
+        if quantizer and is_quantized and _is_promoted(given["x"], first.quantizers.fast_accum):
+            z = layer.contract("y", given, first.quantizers, out_dtype=dtype)[0]
+            arrays = {"x": z, "row_factors": rows["row_weights"]}
+            return layer.operand("x", arrays, quantizer, [_LHS], self.activation)[0], z
         if quantizer and is_delayed(quantizer) and is_quantized:  # a block cast is faster apart
             options, quantizer = options | casting(quantizer, ["rowwise"]), None
-        given = given | _taken(rows, "group_sizes", "row_weights") | {"bias": first.bias}
+        given |= _taken(rows, "group_sizes", "row_weights")
         function = weighted_epilogue(self.activation, dtype, training)
         results = self.product.followed_by("y", given, function, **options)
         hidden, pre_activation = results if training else (results, None)
         return layer.operand("x", {"x": hidden}, quantizer, [_LHS])[0], pre_activation
+
+
+def _is_promoted(x: ScaledTensor, fast_accum: bool | None) -> bool:
+    """Nothing hides such a product's epilogue, so the activation costs less in the next cast."""
+    recipe = x.scaling_mode.recipe
+    return recipe.scale_dtype is DType.F32 and (bool(recipe.block[1]) or not fast_accum)
 
 
 def _through_second(

@@ -95,13 +95,26 @@ __device__ __forceinline__ float inverse_deviation(float variance, float epsilon
   return rsqrtf(fmaf(variance, 0.0f, variance + epsilon));
 }
 
-// A generated Function of some matrices, such as an activation or its gradient. A second lane of
-// the result starts at column `boundary`, a multiple of 8, and finds its inputs in the L2 cache.
+// A value for each of a patch's rows, from a matrix of one column.
+struct RowFactors {
+  float values[kPack];
+
+  __device__ __forceinline__ RowFactors(const Tile& tile, const Matrix<f32>& column) {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i)
+      values[i] = tile.has_row(i) ? *column.at(tile.batch, tile.row(i), 0) : 0.0f;
+  }
+};
+
+// A generated Function of some matrices, such as an activation or its gradient, perhaps times a
+// factor for each row. A second lane of the result starts at column `boundary`, a multiple of 8,
+// and finds its inputs in the L2 cache.
 template <class T, class Function>
 struct Mapped {
   using Element = T;
-  static constexpr int kInputs = Function::kInputs;
-  Matrix<T> inputs[kInputs];
+  static constexpr int kInputs = Function::kInputs + Function::kHasFactors;
+  Matrix<T> inputs[Function::kInputs];
+  Matrix<f32> factors;
   i64 boundary;
 
   __device__ __forceinline__ void make(const Tile& tile, Patch<T>& patch) const {
@@ -118,12 +131,18 @@ struct Mapped {
   // The compiler drops the loads that a lane has no use for.
   template <int kLane>
   __device__ __forceinline__ void make_lane(const Tile& tile, Patch<T>& patch) const {
-    Patch<T> loaded[kInputs];
+    Patch<T> loaded[Function::kInputs];
 #pragma unroll
-    for (int n = 0; n < kInputs; ++n) tile.load(inputs[n], loaded[n]);
-    compute(patch, [&](int i, int e) {
+    for (int n = 0; n < Function::kInputs; ++n) tile.load(inputs[n], loaded[n]);
+    const auto value_of = [&](int i, int e) {
       return Function::template at<kLane>([&](int n) { return loaded[n][i].get(e); });
-    });
+    };
+    if constexpr (Function::kHasFactors) {
+      const RowFactors of_row(tile, factors);
+      compute(patch, [&](int i, int e) { return of_row.values[i] * value_of(i, e); });
+    } else {
+      compute(patch, value_of);
+    }
   }
 };
 

@@ -120,10 +120,7 @@ struct Gathered {
             x.template read<decltype(whole)::value>(0, rows[i], tile.column(), tile.count(i));
     });
     if (!factors.data) return;
-    float of_row[kPack];
-#pragma unroll
-    for (int i = 0; i < kPack; ++i)
-      of_row[i] = tile.has_row(i) ? *factors.at(tile.batch, tile.row(i), 0) : 0.0f;
-    compute(patch, [&](int i, int e) { return patch[i].get(e) * of_row[i]; });
+    const RowFactors of_row(tile, factors);
+    compute(patch, [&](int i, int e) { return patch[i].get(e) * of_row.values[i]; });
   }
 };

@@ -28,7 +28,9 @@ class Quantize(Op, kind="quantize"):
     - its norm, given "gamma", "rsigma" and for LayerNorm "mu" and "beta". With `norm`, which is
       for modes that need not measure, "rsigma" and "mu" are results instead;
     - a `function` of it, or of "grad" and it if that is an activation's gradient;
-    - with "group_sizes", those of its rows that "x_rows" names, times any "row_factors".
+    - with "group_sizes", those of its rows that "x_rows" names.
+
+    With "group_sizes", the last two may be multiplied by a column of "row_factors".
 
     With no `q_dtype` they become "out" if `rowwise`. Otherwise each copy that is asked for gives
     its codes and scales. Some modes must first measure the values. A call with `measure_only`

@@ -127,7 +127,7 @@ class QuantizePlanner:
             return builder.regrouped(arrays[load.name].lane(load.pairing, load.lane), each)
 
         first, *others = map(matrix, function.loads)
-        source = Mapped(first, tuple(others), function)
+        source = Mapped(first, tuple(others), function, builder.get("row_factors"))
         if len(out.lanes) == 1 or (each[1] % 8 == 0 and out.pairing != "interleaved"):
             return source
         both = builder.scratch("values", self.shape, source.dtype)  # the lanes meet inside a pack

@@ -18,7 +18,7 @@ from te_runtime.steps.step import (
 _FUNCTION = """\
 struct Function {{
   static constexpr int kInputs = {inputs}, kLanes = {lanes};
-  static constexpr bool kKeepsZeros = {keeps_zeros};
+  static constexpr bool kKeepsZeros = {keeps_zeros}, kHasFactors = {has_factors};
 
   template <int kLane, class Input>
   __device__ __forceinline__ static float at(Input input) {{
@@ -77,6 +77,10 @@ class Plain(Source):
         return memory.load(self.x)
 
 
+def _times(values: str, factors: View | None) -> str:
+    return f"{values} * {factors.buffer}" if factors else values
+
+
 @dataclass(frozen=True)
 class Gathered(Source):
     """The rows of `x` that a column of indices names, times a column of any factors."""
@@ -85,9 +89,7 @@ class Gathered(Source):
     factors: View | None
 
     def __str__(self) -> str:
-        return f"{self.x}[{self.index.buffer}]" + (
-            f" * {self.factors.buffer}" if self.factors else ""
-        )
+        return _times(f"{self.x}[{self.index.buffer}]", self.factors)
 
     @property
     def cpp(self) -> tuple[str, Argument]:
@@ -141,13 +143,18 @@ class Normalized(Source):
 
 @dataclass(frozen=True)
 class Mapped(Source):
-    """A function of `x` and `others`, in the order of its loads. Its lanes lie side by side."""
+    """A function of `x` and `others`, in the order of its loads, times a column of any factors.
+
+    Its lanes lie side by side.
+    """
 
     others: tuple[View, ...]
     function: Expression
+    factors: View | None
 
     def __str__(self) -> str:
-        return f"{self.function.name or 'a function'}({', '.join(map(str, self._inputs))})"
+        inputs = ", ".join(map(str, self._inputs))
+        return _times(f"{self.function.name or 'a function'}({inputs})", self.factors)
 
     @property
     def _inputs(self) -> tuple[View, ...]:
@@ -159,7 +166,7 @@ class Mapped(Source):
 
     @property
     def cpp(self) -> tuple[str, Argument]:
-        matrices = map(matrix_argument, self._inputs)
+        matrices = map(matrix_argument, (*self._inputs, self.factors))
         return instantiate("Mapped", self.dtype, "Function"), (*matrices, self.x.shape[-1])
 
     @property
@@ -171,7 +178,8 @@ class Mapped(Source):
         return _FUNCTION.format(
             inputs=len(loads),
             lanes=len(out.lanes),
-            keeps_zeros=str(not np.any(at_zero.lanes)).lower(),
+            keeps_zeros=str(not (np.any(at_zero.lanes) or self.factors)).lower(),
+            has_factors=str(bool(self.factors)).lower(),
             body="\n    ".join(lines),
             first=out.lanes[0],
             last=out.lanes[-1],
@@ -180,4 +188,5 @@ class Mapped(Source):
     def unrounded(self, memory: Memory) -> HostArray:
         inputs = dict(zip(self.function.loads, map(memory.load, self._inputs), strict=True))
         (out,) = self.function.evaluate(inputs.__getitem__)
-        return np.concatenate([np.broadcast_to(lane, self.x.shape) for lane in out.lanes], 1)
+        values = np.concatenate([np.broadcast_to(lane, self.x.shape) for lane in out.lanes], 1)
+        return values * memory.load(self.factors) if self.factors else values
