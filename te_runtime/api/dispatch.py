@@ -31,20 +31,20 @@ def apply(op: Op, arrays: Arrays, stream: Stream = None) -> dict[str, Array]:
     except ForeignArrayError:
         pass
     else:
-        return (_bindings.get((op, key, arch)) or _binding(op, key, arch)).run(
+        return (_bindings.get((op, key, arch)) or binding_for(op, key, arch)).run(
             arrays, addresses, stream
         )
     if isinstance(first := next(iter(arrays.values())), Traced):
         return first.record(op, arrays)
     if not uses_jax(arrays, stream):
-        return run_imported(arrays, stream, lambda key: _binding(op, key, arch))
+        return run_imported(arrays, stream, lambda key: binding_for(op, key, arch))
     from te_runtime.xla import ordered, primitive
 
     in_jax = ordered.apply if op.communicates else primitive.apply
     return in_jax(at_jax_precision(op), arrays, arch)
 
 
-def _binding(op: Op, key: Key, arch: str | None) -> Binding:
+def binding_for(op: Op, key: Key, arch: str | None) -> Binding:
     if binding := _bindings.get((op, key, arch)):
         return binding
     signatures = signatures_of(key)

@@ -106,6 +106,7 @@ class Binding:
             for name, layout in spec.outputs.items()
             if name not in signatures
         ]
+        self.outputs = tuple(spec.outputs)
         self._scratch_bytes = executable.scratch_bytes
         self._writes_only_out = self._has_out and not (self._allocators or self._scratch_bytes)
         self._run = in_range(executable.run, spec)

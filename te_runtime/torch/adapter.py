@@ -7,15 +7,17 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from te_runtime.api.quantizer import Quantizer
-from te_runtime.api.scaled_tensor import ScaledTensor
 from te_runtime.core import options
 from te_runtime.core.aliases import Array, DTypeLike
 from te_runtime.layers import linear
 from te_runtime.layers.linear import Weights
 from te_runtime.layers.products import Product, Role, Tensors
-from te_runtime.torch import recipes, state
-from te_runtime.torch.arguments import Layer
-from te_runtime.torch.tensors import from_bits, torch_dtype
+from te_runtime.torch import state, trees
+from te_runtime.torch.arguments import Layer, Trained
+from te_runtime.torch.recipes import MEMBERS
+from te_runtime.torch.replay import replayed
+from te_runtime.torch.sharing import end_step
+from te_runtime.torch.tensors import torch_dtype
 from te_runtime.torch.tracing import Traced, is_traced
 
 
@@ -29,7 +31,7 @@ class Like:
 
 @dataclass(frozen=True)
 class Torch:
-    """The `Framework`, on tensors or on `Traced` ones."""
+    """The `Framework`, on `Recorded` or `Traced` tensors."""
 
     skipped: Role | None = None  # a gradient that nothing needs
 
@@ -54,6 +56,8 @@ class Torch:
 
 
 class Rule(Protocol):
+    """Hashable, and equal only to one that does the same."""
+
     def forward(
         self, inputs: Sequence[Array], weights: tuple[Weights, ...], training: bool
     ) -> tuple[tuple[Array, ...], Any]:
@@ -63,13 +67,41 @@ class Rule(Protocol):
         """The gradients of the inputs, and of each layer's weights."""
 
 
-def trimmed(saved: linear.Saved, layer: Layer) -> linear.Saved:
+def trimmed(saved: linear.Saved, trained: Trained) -> linear.Saved:
     """Without what only the gradients of untrained parameters need."""
-    if layer.weight is not None and not layer.weight.requires_grad:
+    weight, bias = trained
+    if not weight:
         saved = saved._replace(x=None, kernel_type=None)
-    if layer.bias is not None and not layer.bias.requires_grad:
-        saved = saved._replace(bias_type=None)
-    return saved
+    return saved if bias else saved._replace(bias_type=None)
+
+
+class _Forward(NamedTuple):
+    """Describes a forward pass's arrays: its results, what autograd saves, then quantizers' state.
+
+    Autograd may check, offload or compute again what it saves. The state may change meanwhile.
+    """
+
+    results: int
+    state: int  # where that starts
+    saved: Any  # with slots for the arrays
+
+
+def _forward(
+    rule: Rule, inputs: Sequence[Array], weights: tuple[Weights, ...], training: bool
+) -> tuple[list[Array], _Forward]:
+    results, saved = rule.forward(inputs, weights, training)
+    kept, held, saved = trees.taken_apart(saved)
+    return [*results, *kept, *held], _Forward(len(results), len(results) + len(kept), saved)
+
+
+def _backward(
+    rule: Rule, saved: Any, array: Callable[[int, torch.dtype], Array], grad: Array
+) -> tuple[list[Array], int]:
+    """The gradients, then an amax or None for each member of each layer; and where those start."""
+    of_inputs, of_layers = rule.backward(trees.put_together(saved, array), grad)
+    gradients = [*of_inputs, *(x for it in of_layers for x in it[:2])]
+    amaxes = [getattr(it.quantizers, name) for it in of_layers for name in MEMBERS]
+    return gradients + amaxes, len(gradients)
 
 
 class _Call(NamedTuple):
@@ -77,16 +109,33 @@ class _Call(NamedTuple):
     inputs: Sequence[torch.Tensor | None]
     layers: Sequence[Layer]
     options: options.Options
-    is_traced: bool
 
-    def forward(self, training: bool) -> tuple[tuple[torch.Tensor, ...], Any]:
-        inputs = self.inputs
-        if self.is_traced:
-            inputs = [None if x is None else Traced.of(x) for x in inputs]
+    def forward(self, training: bool) -> tuple[list[torch.Tensor], _Forward, Any]:
+        """With the script, unless the call is traced."""
+        rule, inputs, layers, settings = self
+        if is_traced(inputs[0]):
+            return *self._traced(training), None
+        tensors, key = [*inputs], [type(rule), rule, training]
+        for layer in layers:
+            tensors += layer.tensors
+            key.append(layer.text)
+
+        def forward(arrays: list[Array]) -> tuple[list[Array], _Forward]:
+            rest = iter(arrays[len(inputs) :])
+            own = (Layer([next(rest) for _ in it.tensors], it.text) for it in layers)
+            weights = tuple(layer.weights(is_traced=False) for layer in own)
+            return _forward(rule, arrays[: len(inputs)], weights, training)
+
+        tensors, script = replayed(forward, tuple(key), settings, tensors)
+        return tensors, script.description, script
+
+    def _traced(self, training: bool) -> tuple[list[torch.Tensor], _Forward]:
+        inputs = [None if x is None else Traced.of(x) for x in self.inputs]
         with options.restored(self.options):
-            weights = tuple(layer.weights(self.is_traced) for layer in self.layers)
-            results, saved = self.rule.forward(inputs, weights, training)
-        return tuple(map(_tensor, results)), saved
+            weights = tuple(layer.weights(is_traced=True) for layer in self.layers)
+            arrays, it = _forward(self.rule, inputs, weights, training)
+        results, kept = arrays[: it.results], arrays[it.results :]
+        return [x.tensor for x in results] + [x.bits for x in kept], it
 
 
 def apply(
@@ -95,31 +144,28 @@ def apply(
     layers: Sequence[Layer],
     settings: options.Options,
 ) -> tuple[torch.Tensor, ...]:
+    call, tensors = _Call(rule, inputs, layers, settings), [*inputs]
     for layer in layers:
         layer.require_state_beside(inputs[0])
-    call = _Call(rule, inputs, layers, settings, is_traced(inputs[0]))
-    tensors = [*inputs, *(x for layer in layers for x in (layer.weight, layer.bias))]
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
-        results: tuple[torch.Tensor, ...] = TeRuntime.apply(call, *tensors)
-        return results
-    return call.forward(training=False)[0]
+        tensors += layer.weight, layer.bias
+    if torch.is_grad_enabled():
+        for x in tensors:
+            if x is not None and x.requires_grad:
+                results: tuple[torch.Tensor, ...] = TeRuntime.apply(call, *tensors)
+                return results
+    arrays, forward, _ = call.forward(training=False)
+    return tuple(arrays[: forward.results])
 
 
 class TeRuntime(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *_: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-        ctx.rule, ctx.options, ctx.is_traced = call.rule, call.options, call.is_traced
-        ctx.states = [(layer.recipe, layer.state) for layer in call.layers]
-        results, saved = call.forward(training=True)
-        kept: list[torch.Tensor] = []
-
-        def keep(array: Array) -> _Slot:
-            kept.append(array.bits if isinstance(array, Traced) else array)
-            return _Slot(len(kept) - 1, array.dtype)
-
-        ctx.saved = _mapped(keep, (torch.Tensor, Traced), saved)
-        ctx.save_for_backward(*kept)
-        return tuple(x.detach() for x in results)  # autograd forbids changing a view in place
+        arrays, (results, held, saved), script = call.forward(training=True)
+        states = [(layer.recipe, layer.state) for layer in call.layers]
+        ctx.call = call.rule, call.options, saved, script, arrays[held:], states
+        ctx.save_for_backward(*arrays[results:held])
+        # Autograd forbids changing a view in place.
+        return tuple(map(torch.Tensor.detach, arrays[:results]))
 
     @staticmethod
     @torch.compiler.disable
@@ -129,44 +175,30 @@ class TeRuntime(torch.autograd.Function):
                 "te_runtime's layers have no second derivatives in PyTorch; leave out "
                 "create_graph=True, or leave these layers unconverted"
             )
-        kept, grad = ctx.saved_tensors, Traced.of(grads[-1]) if ctx.is_traced else grads[-1]
-        wrap: Any = Traced if ctx.is_traced else from_bits
-        saved = _mapped(lambda slot: wrap(kept[slot.index], slot.dtype), _Slot, ctx.saved)
-        with options.restored(ctx.options):
-            of_inputs, of_layers = ctx.rule.backward(saved, grad)
-        for (recipe, tensors), gradients in zip(ctx.states, of_layers, strict=True):
-            if not tensors:
+        end_step()
+        rule, settings, saved, script, held, states = ctx.call
+        tensors = [*ctx.saved_tensors, *held, grads[-1]]
+        if script:
+            results, own = replayed(
+                lambda arrays: _backward(rule, saved, lambda index, _: arrays[index], arrays[-1]),
+                script,
+                settings,
+                tensors,
+            )
+            count = own.description
+        else:
+            with options.restored(settings):
+                results, count = _backward(
+                    rule, saved, lambda i, dtype: Traced(tensors[i], dtype), Traced.of(grads[-1])
+                )
+            results = [None if x is None else x.tensor for x in results]
+        for index, (recipe, buffers) in enumerate(states):
+            if not buffers:
                 continue
-            amaxes = {name: _tensor(x) for name, x in recipes.members_of(gradients.quantizers)}
-            if ctx.is_traced:
-                state.report(recipe, tensors, amaxes)
+            pairs = zip(MEMBERS, results[count + index * len(MEMBERS) :], strict=False)
+            amaxes = {name: x for name, x in pairs if x is not None}
+            if script:
+                state.update_of(recipe, buffers).see(amaxes)
             else:
-                state.update_of(recipe, tensors).see(amaxes)
-        return None, *map(_tensor, (*of_inputs, *(x for it in of_layers for x in it[:2])))
-
-
-@dataclass
-class _Slot:
-    """Stands for a saved tensor, which autograd may check, offload or compute again."""
-
-    index: int
-    dtype: torch.dtype
-
-
-def _tensor(array: Array) -> Any:
-    return array.tensor if isinstance(array, Traced) else array
-
-
-def _mapped(function: Callable[[Any], Any], kind: Any, tree: Any) -> Any:
-    """Of what a rule saves. Quantizers stay as they are."""
-    if isinstance(tree, tuple):  # most of whose members are None
-        members = [it if it is None else _mapped(function, kind, it) for it in tree]
-        return tuple.__new__(type(tree), members)
-    if isinstance(tree, kind):
-        return function(tree)
-    if isinstance(tree, dict):
-        return {name: _mapped(function, kind, it) for name, it in tree.items()}
-    if isinstance(tree, ScaledTensor):
-        leaves = {name: _mapped(function, kind, getattr(tree, name)) for name in tree._leaves}
-        return tree._replace(**leaves)
-    return tree
+                state.report(recipe, buffers, amaxes)
+        return None, *results[:count]

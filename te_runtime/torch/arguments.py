@@ -17,6 +17,7 @@ from te_runtime.torch.tracing import Traced
 
 Weight: TypeAlias = torch.Tensor | ScaledTensor
 Quantizers: TypeAlias = QuantizerSet | QuantizerState | None
+Trained: TypeAlias = tuple[bool, bool]  # whether the weight needs a gradient, and the bias
 
 
 def require_tensor(value: Any, name: str) -> None:
@@ -59,20 +60,28 @@ _STATE = [f"{member}_{it}" for member in recipes.MEMBERS for it in ("scale", "am
 
 
 @lru_cache(maxsize=256)
-def _parsed(text: str) -> tuple[dict[str, torch.dtype], str, str]:
+def _parsed(text: str) -> tuple[dict[str, torch.dtype], list[str], str, str]:
+    """The tensors' dtypes, the names of those that are state, the form and the recipe."""
     names, form, recipe = text.split("|")
     pairs = (it.split(":torch.") for it in names.split())
-    return {name: getattr(torch, dtype) for name, dtype in pairs}, form, recipe
+    dtypes = {name: getattr(torch, dtype) for name, dtype in pairs}
+    return dtypes, [name for name in _STATE if name in dtypes], form, recipe
 
 
 class Layer:
     """What `flattened` gave, inside the operator."""
 
     def __init__(self, tensors: list[torch.Tensor], text: str) -> None:
-        self._dtypes, self._form, self.recipe = _parsed(text)
+        self.tensors, self.text = tensors, text
+        self._dtypes, state, self._form, self.recipe = _parsed(text)
         self._tensors = named = dict(zip(self._dtypes, tensors, strict=True))
         self.weight, self.bias = named.get("weight"), named.get("bias")
-        self.state = {name: named[name] for name in _STATE if name in named}
+        self.state = {name: named[name] for name in state} if state else {}
+
+    @property
+    def trained(self) -> Trained:
+        weight, bias = self.weight, self.bias
+        return weight is not None and weight.requires_grad, bias is not None and bias.requires_grad
 
     def require_state_beside(self, x: torch.Tensor) -> None:
         if self.state and (device := next(iter(self.state.values())).device) != x.device:

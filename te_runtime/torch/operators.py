@@ -59,7 +59,7 @@ def _operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
 @_operator("linear(Tensor x, Tensor[] layer, str form, ScalarType dtype, str options) -> Tensor")
 def linear(x: Tensor, tensors: list[Tensor], form: str, dtype: Any, options: str) -> Tensor:
     layer = Layer(tensors, form)
-    rule = LinearRule(layer, dtype, x.requires_grad)
+    rule = LinearRule(layer.trained, dtype, x.requires_grad)
     return apply(rule, [x], [layer], _options(options, dtype))[0]
 
 
@@ -79,8 +79,11 @@ def grouped_linear(
 ) -> Tensor:
     if sizes.is_cpu and not is_traced(x):
         group_sizes.require_within(group_sizes.host_sizes(sizes), len(x))
+        sizes = sizes.int()
+    if offset_tensor is not None and offset_tensor.is_cpu and not is_traced(x):
+        offset, offset_tensor = group_sizes.split_offset(offset_tensor, {}), None
     layer = Layer(tensors, form)
-    rule = LinearRule(layer, dtype, x.requires_grad, offset)
+    rule = LinearRule(layer.trained, dtype, x.requires_grad, offset)
     inputs = [x, sizes.to(x.device), offset_tensor]
     return apply(rule, inputs, [layer], _options(options, dtype))[0]
 
@@ -105,7 +108,8 @@ def moe(
     options: str,
 ) -> Tensor:
     layers = Layer(tensors_1, form_1), Layer(tensors_2, form_2)
-    rule = MixtureRule(layers, _activation(activation), transpose_kernels, offset)
+    trained = layers[0].trained, layers[1].trained
+    rule = MixtureRule(trained, _activation(activation), transpose_kernels, offset)
     return apply(rule, [x, experts, weights, offset_tensor], layers, _options(options, x.dtype))[0]
 
 

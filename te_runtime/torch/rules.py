@@ -1,8 +1,7 @@
 """Which rule of layers/ each operator runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,8 +12,9 @@ from te_runtime.layers.linear import Linear, Weights
 from te_runtime.layers.products import Dense, Grouped, Product, require_own_scales
 from te_runtime.ops.moe.route import Route
 from te_runtime.torch.adapter import Like, Torch, trimmed
-from te_runtime.torch.arguments import Layer
-from te_runtime.torch.sharing import end_step, shared
+from te_runtime.torch.arguments import Trained
+from te_runtime.torch.replay import Recorded
+from te_runtime.torch.sharing import shared
 
 _TORCH, _WITHOUT_DX = Torch(), Torch(skipped="x")
 _DENSE = Dense(kernel_ndim=2, kernel_k_last=True)
@@ -22,11 +22,10 @@ Results = tuple[tuple[Array, ...], Any]
 Gradients = tuple[Sequence[Array], tuple[Weights, ...]]
 
 
-@dataclass
-class LinearRule:
+class LinearRule(NamedTuple):
     """Of x, and of any group sizes and offset."""
 
-    layer: Layer
+    trained: Trained
     dtype: torch.dtype
     needs_dx: bool
     group_offset: int | None = None
@@ -40,23 +39,22 @@ class LinearRule:
         product = self._product(x, own, is_grouped=bool(groups))
         rule, q, usage = Linear(_TORCH, product, routing), own.quantizers.x, own.x_usage(training)
 
-        def cast() -> Any:
+        def cast(x: Array) -> Any:
             return rule.operand("x", {"x": x.to(self.dtype)}, q, usage)[0]
 
-        may_share = training and not groups and isinstance(x, torch.Tensor)
+        may_share = training and not groups and isinstance(x, Recorded)
         if may_share and q and q.scale is None and q.seed is None:
-            reader = (own.kernel._first.data if own.is_frozen else own.kernel).data_ptr()
-            operand = shared(x, reader, (q._fields(), usage, self.dtype), cast)
+            reader = own.kernel._first.data if own.is_frozen else own.kernel
+            operand = shared(x, reader, (*q._fields().values(), *usage, self.dtype), cast)
         else:
-            operand = cast()
+            operand = cast(x)
         (y, _), saved = rule.forward(operand, own, training, self.dtype)
         if saved is None:
             return (y,), None
-        layers = (trimmed(saved, self.layer),)
+        layers = (trimmed(saved, self.trained),)
         return (y,), (product, block.Saved(Like(self.dtype), None, layers, None, routing))
 
     def backward(self, saved: Any, grad: Array) -> Gradients:
-        end_step()
         product, of_block = saved
         fw = _TORCH if self.needs_dx else _WITHOUT_DX
         inputs, weights = block.Block((product,), self.dtype).backward(fw, of_block, grad)
@@ -79,11 +77,10 @@ class LinearRule:
         return Grouped(groups=int(shape[0]), group_offset=self.group_offset, kernel_k_last=True)
 
 
-@dataclass
-class MixtureRule:
+class MixtureRule(NamedTuple):
     """Of a `moe.Tokens`."""
 
-    layers: Sequence[Layer]
+    trained: tuple[Trained, Trained]
     activation: Any
     transpose_kernels: bool
     group_offset: int | None
@@ -96,7 +93,7 @@ class MixtureRule:
         y, saved = mixture.forward(_TORCH, tokens, weights, training)
         if saved is None:
             return (y,), None
-        first, second = map(trimmed, saved.layers, self.layers)
+        first, second = map(trimmed, saved.layers, self.trained)
         # The router's gradient needs the second bias, trained or not.
         second = second._replace(bias_type=saved.layers[1].bias_type)
         return (y,), (mixture, saved._replace(layers=(first, second)))
@@ -107,8 +104,7 @@ class MixtureRule:
         return gradients
 
 
-@dataclass
-class RouteRule:
+class RouteRule(NamedTuple):
     """Of the logits and any selection bias."""
 
     op: Route

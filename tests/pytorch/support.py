@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import te_runtime as ter
-from te_runtime.api import dispatch
+from te_runtime.plans.binding import observed
 
 RECIPES = ["none", "current", "delayed", "rowwise", "block_1d", "block_2d", "mxfp8"]
 RECIPES += ["nvfp4", "nvfp4_2d", "mxfp4"]
@@ -80,15 +80,6 @@ def mlp(device):
 @contextlib.contextmanager
 def operations():
     """The kinds of those that run inside the block."""
-    kinds, apply = [], dispatch.apply
-
-    def counted(op, arrays, stream=None):
-        if all(isinstance(x, torch.Tensor) for x in arrays.values()):
-            kinds.append(op.kind)
-        return apply(op, arrays, stream)
-
-    dispatch.apply = counted
-    try:
+    kinds = []
+    with observed(lambda spec: kinds.append(spec.op.kind)):
         yield kinds
-    finally:
-        dispatch.apply = apply
