@@ -45,12 +45,15 @@ def apply(op: Op, arrays: Arrays, stream: Stream = None) -> dict[str, Array]:
 
 
 def binding_for(op: Op, key: Key, arch: str | None) -> Binding:
-    if binding := _bindings.get((op, key, arch)):
-        return binding
+    entry = op, key, arch
+    return _bindings.get(entry) or _bindings.remember(entry, bind(*entry))
+
+
+def bind(op: Op, key: Key, arch: str | None, *, as_bytes: bool = False) -> Binding:
+    """A new binding. Keep it only in a `choice_cache`."""
     signatures = signatures_of(key)
     spec = Spec.of(op, layouts_of(signatures))
-    executable = prepare(spec, target_of(signatures, arch))
-    return _bindings.remember((op, key, arch), Binding(spec, executable, key))
+    return Binding(spec, prepare(spec, target_of(signatures, arch)), key, as_bytes=as_bytes)
 
 
 def at_jax_precision(op: Op) -> Op:
@@ -70,12 +73,12 @@ def uses_jax(arrays: Arrays, stream: Stream) -> bool:
 
 
 def run_imported(
-    arrays: Arrays, stream: Stream, bind: Callable[[Key], Binding]
+    arrays: Arrays, stream: Stream, binding_of: Callable[[Key], Binding]
 ) -> dict[str, Array]:
     """Run on arrays of which some come from an unknown library, through DLPack."""
     imported = {name: adopt(array, name) for name, array in arrays.items()}
     addresses, key = probe_all(imported)
-    binding = bind(key)
+    binding = binding_of(key)
     results = binding.run(imported, addresses, stream)
     if imported.get("out") is arrays.get("out"):
         return results

@@ -4,6 +4,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ from te_runtime.arrays.lifetimes import Block
 from te_runtime.arrays.tensor import bits_of
 from te_runtime.core.aliases import Array, Stream
 from te_runtime.core.arch import DEFAULT_ARCH, Arch
+from te_runtime.core.dtypes import DType
 from te_runtime.core.layout import Layout
 from te_runtime.executors.cuda import CudaExecutable
 from te_runtime.executors.device import get_device
@@ -91,10 +93,23 @@ def target_of(signatures: Mapping[str, Signature], arch: str | None) -> Target:
     return gpu
 
 
+def _bytes(layout: Layout) -> Layout:
+    return replace(layout, dtype=DType.U8) if layout.dtype.is_narrow else layout
+
+
 class Binding:
     """An executable, ready for arrays with particular signatures."""
 
-    def __init__(self, spec: Spec, executable: Executable, key: Key, *, eager: bool = True) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        executable: Executable,
+        key: Key,
+        *,
+        eager: bool = True,
+        as_bytes: bool = False,
+    ) -> None:
+        """With `as_bytes`, results of one-byte floats are allocated as uint8."""
         signatures = signatures_of(key)
         self._observed = spec if eager else None
         self._layouts = layouts_of(signatures)
@@ -102,7 +117,7 @@ class Binding:
         self._overlap_ranges = overlap_ranges(self._layouts) if self._has_out else []
         self._library, self._ordinal = next(iter(signatures.values()))[:2]
         self._allocators = [
-            (name, self._library.allocator(layout, self._ordinal))
+            (name, self._library.allocator(_bytes(layout) if as_bytes else layout, self._ordinal))
             for name, layout in spec.outputs.items()
             if name not in signatures
         ]

@@ -6,7 +6,6 @@ several layers share only once.
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any, NoReturn
 
 import torch
@@ -17,13 +16,16 @@ from torch.utils._pytree import tree_map_only
 from te_runtime.api import dispatch
 from te_runtime.api.shape import describe
 from te_runtime.arrays import libraries
-from te_runtime.arrays.libraries import CPU, Library, Signature
+from te_runtime.arrays.libraries import CPU, PROBES, Library, Signature
 from te_runtime.core import options
 from te_runtime.core.aliases import Array
+from te_runtime.core.cache import BoundedCache
 from te_runtime.core.dtypes import HostArray, dtype_name
 from te_runtime.core.encoding import decode, encode
 from te_runtime.core.layout import Layout, row_major_strides
 from te_runtime.ops.quantize.op import Quantize
+from te_runtime.plans.binding import Binding, probe_all
+from te_runtime.plans.prepare import choice_cache
 from te_runtime.plans.spec import Op
 from te_runtime.torch.tensors import as_bits, bits_dtype, from_bits, torch_dtype
 
@@ -122,22 +124,38 @@ def _results(op: Op, arrays: Mapping[str, Traced]) -> dict[str, Layout]:
     return op.resolve(layouts).results(layouts)
 
 
-def _parse(text: str, sizes: Sequence[Any]) -> tuple[Op, dict[str, torch.dtype], options.Options]:
+def _parse(text: str, sizes: Sequence[Any]) -> tuple[Op, dict[str, torch.dtype], str | None]:
     call, remaining = json.loads(text), iter(sizes)
     fields = tree_map_only(str, lambda it: next(remaining) if it == _SIZE else it, call["op"])
     dtypes = {name: torch_dtype(dtype) for name, dtype in call["arrays"].items()}
-    return decode(fields), dtypes, options.Options(arch=call["arch"])
+    return decode(fields), dtypes, call["arch"]
 
 
-_parsed = lru_cache(maxsize=4096)(_parse)
+_bindings: BoundedCache[tuple[Any, ...], tuple[Binding, tuple[str, ...]]] = choice_cache()
 
 
 def _run(tensors: list[torch.Tensor], sizes: list[int], text: str) -> list[torch.Tensor]:
-    op, dtypes, settings = _parsed(text, tuple(sizes))
+    if torch.is_grad_enabled():  # a compiled graph may pass a parameter for its detached alias
+        with torch.no_grad():
+            return _run(tensors, sizes, text)
+    addresses, key = [], list[Any]((text, *sizes))
+    for tensor in tensors:
+        address, signature = PROBES[type(tensor)](tensor)
+        addresses.append(address)
+        key.append(signature)
+    binding, names = _bindings.get(entry := tuple(key)) or _bindings.remember(
+        entry, _bound(tensors, sizes, text)
+    )
+    return [*binding.run(dict(zip(names, tensors, strict=True)), addresses, None).values()]
+
+
+def _bound(
+    tensors: list[torch.Tensor], sizes: list[int], text: str
+) -> tuple[Binding, tuple[str, ...]]:
+    """With its arrays' names. It is planned for FP8, but takes and gives the bytes."""
+    op, dtypes, arch = _parse(text, sizes)
     arrays = dict(zip(dtypes, map(from_bits, tensors, dtypes.values()), strict=True))
-    # A compiled graph may pass a parameter for its detached alias.
-    with options.restored(settings), torch.no_grad():
-        return [as_bits(x) for x in dispatch.apply(op, arrays).values()]
+    return dispatch.bind(op, probe_all(arrays)[1], arch, as_bytes=True), tuple(arrays)
 
 
 def _run_fake(tensors: list[torch.Tensor], sizes: list[Any], text: str) -> list[torch.Tensor]:
