@@ -1,7 +1,8 @@
 """Where a layer keeps its delayed state, and how a backward pass advances it."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -9,8 +10,11 @@ from torch._library.effects import EffectType
 
 from te_runtime.api.quantizer import QuantizerSet, require_set
 from te_runtime.arrays.transfer import to_host
+from te_runtime.core.aliases import Array
 from te_runtime.core.dtypes import HostArray
+from te_runtime.core.options import current_options
 from te_runtime.torch import recipes
+from te_runtime.torch.replay import replayed
 from te_runtime.torch.tracing import LIBRARY
 
 Tensors = Mapping[str, torch.Tensor]
@@ -104,15 +108,26 @@ class _Update:
         hook = node.register_hook(torch.compiler.disable(after_node))
 
     def _advance(self) -> None:
+        if not self._amaxes:
+            return
+        tensors, key = list[torch.Tensor](), (self._recipe, *self._amaxes)
         for name, amax in self._amaxes.items():
             # Through `data`, since a compiled graph whose backward pass is yet to come has saved
             # them, and any scale serves it.
             scale, history = (self._state[f"{name}_{it}"].data for it in ("scale", "amax_history"))
-            quantizer = getattr(recipes.parsed(self._recipe), name)
-            new = quantizer._replace(scale=scale, amax_history=history).update(
-                amax.expand_as(scale)
-            )
-            torch._foreach_copy_([scale, history], [new.scale, new.amax_history])
+            tensors += scale, history, amax.expand_as(scale)
+        new = replayed(partial(_updated, self._recipe, key[1:]), key, current_options(), tensors)[0]
+        torch._foreach_copy_(tensors[::3] + tensors[1::3], new)
+
+
+def _updated(recipe: str, names: Sequence[str], arrays: list[Array]) -> tuple[list[Array], None]:
+    """From each member's scale, history and amax to the new scales, then the new histories."""
+    quantizers, new = recipes.parsed(recipe), []
+    for index, name in enumerate(names):
+        scale, history, amax = arrays[3 * index : 3 * index + 3]
+        quantizer = getattr(quantizers, name)._replace(scale=scale, amax_history=history)
+        new.append(quantizer.update(amax))
+    return [q.scale for q in new] + [q.amax_history for q in new], None
 
 
 _updates = weakref.WeakValueDictionary[int, _Update]()  # by the state's address
