@@ -160,6 +160,7 @@ def test_one_tensor_in_two_roles_is_not_remembered_as_one(device):
 def test_an_input_whose_data_becomes_a_view_is_cast_again():
     layer, x = partial(tert.linear, quantizer_set=create("current")), normal(16, 16)
     first, second = normal(16, 16), normal(16, 16)
+    x.data[8:] *= 1000
     expected = layer(x[:8], second)
     layer(x, first)
     x.data = x.data[:8]
