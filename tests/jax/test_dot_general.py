@@ -71,6 +71,45 @@ def test_an_algorithm_rounds_the_operands(device, precision, rounded):
     assert_near(results, [exact(x.astype(rounded)) @ exact(w.astype(rounded))] * len(results), 1e-6)
 
 
+@pytest.mark.parametrize("precision", ["BF16_BF16_F32", "F16_F16_F32"])
+@pytest.mark.parametrize(
+    ("dims", "shapes"),
+    [
+        (MATMUL, [(4, 8), (8, 3)]),
+        ((((3, 0), (1, 2)), ((1,), (3,))), [(2, 3, 4, 5), (6, 5, 2, 3)]),
+    ],
+)
+def test_an_algorithm_does_not_round_the_gradients(device, precision, dims, shapes):
+    """The operands fit both dtypes, and the gradients fit neither."""
+    arrays = [integers(seed, shape, F32) * 31 for seed, shape in enumerate(shapes)]
+    plain = partial(jax.lax.dot_general, dimension_numbers=dims, precision="highest")
+    dy = integers(2, jax.eval_shape(plain, *arrays).shape, F32) * 31 * 64
+    ours = partial(terj.dot_general, dimension_numbers=dims, precision=precision)
+    assert_near(jitted(ours, arrays, dy), jitted(plain, arrays, dy), 0)
+
+
+def test_bare_fp8_has_a_linear_transpose(device):
+    x, w, dy = integers(0, (4, 8), E4M3), integers(1, (8, 2), E4M3), integers(2, (4, 2), F32)
+    (dx,) = jax.linear_transpose(lambda x: terj.dot_general(x, w, MATMUL, None, F32), x)(dy)
+    assert_near(dx, (exact(dy) @ exact(w).T).astype(E4M3), 0)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(BF16, 257), (F16, 2**17), (E4M3, 257)])
+def test_an_integer_operand_is_converted_to_the_results_dtype(device, dtype, value):
+    x, w = jnp.ones((2, 2), dtype), jnp.full((2, 2), value, jnp.int32)
+    for operands in ((x, w), (w, x)):
+        assert (terj.dot_general(*operands, MATMUL, None, F32) == 2 * value).all()
+
+
+def test_weak_operands_give_a_weak_result():
+    weak, strong = jnp.full((2, 2), 2.0), jnp.ones((2, 2), F32)
+    dot = partial(terj.dot_general, dimension_numbers=MATMUL)
+    for function in (dot, jax.jit(dot)):
+        assert (function(weak, weak) + jnp.ones((), BF16)).dtype == BF16
+        assert (function(weak, strong) + jnp.ones((), BF16)).dtype == F32
+    assert (jax.grad(lambda x: dot(x, x).sum())(weak) == 8).all()
+
+
 @pytest.mark.parametrize("fast", [False, True])
 def test_an_fp8_algorithm_says_how_to_accumulate(fast):
     precision = "ANY_F8_ANY_F8_F32" + "_FAST_ACCUM" * fast
@@ -85,8 +124,13 @@ def test_float64_keeps_its_digits_and_integers_are_refused():
     x, w = draw((4, 8), (8, 4), dtype=np.float64)
     with jax.enable_x64():
         assert_near(terj.dot_general(x, w, MATMUL), x @ w, 1e-14)
+    wide_sum = partial(terj.dot_general, precision=DotAlgorithm(F32, F32, np.float64))
+    assert "te_runtime" not in str(jax.make_jaxpr(lambda x, w: wide_sum(x, w, MATMUL))(x, w))
     with pytest.raises(TypeError, match=r"use jax\.lax\.dot_general"):
         terj.dot_general(x.astype(int), w.astype(int), MATMUL)
+    for operands in ((x * 1j, w), (x, w * 1j), (x * 1j, w * 1j)):
+        with pytest.raises(TypeError, match=r"for complex numbers, use jax\.lax\.dot_general"):
+            terj.dot_general(*operands, MATMUL)
 
 
 DERIVATIVES = {
@@ -123,7 +167,8 @@ def test_a_step_has_three_products_of_ours():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Explicit", "Auto", "Manual", "vmap"])
-def test_both_modes_on_a_mesh(kind):
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-5), ("F16_F16_F32", 1e-2)])
+def test_both_modes_on_a_mesh(kind, precision, tolerance):
     def results(dot, x, w):
         def layer(x, w):
             if kind == "vmap":
@@ -138,7 +183,8 @@ def test_both_modes_on_a_mesh(kind):
     types = (AxisType.Auto if kind == "Auto" else AxisType.Explicit,)
     with jax.set_mesh(jax.make_mesh((2,), ("data",), types, devices=jax.devices("cpu")[:2])):
         arrays = jax.device_put(draw((8, 4), (4, 6)), [P("data"), P()])
-        assert_near(results(terj.dot_general, *arrays), results(jax.lax.dot_general, *arrays), 1e-5)
+        ours = results(partial(terj.dot_general, precision=precision), *arrays)
+        assert_near(ours, results(jax.lax.dot_general, *arrays), tolerance)
 
 
 EQUATIONS = {
