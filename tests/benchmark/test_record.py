@@ -12,7 +12,7 @@ from te_runtime.benchmark.grid import Grid
 from te_runtime.benchmark.sources import workloads
 from te_runtime.executors.device import gpu_refusal
 from te_runtime.plans import binding
-from tests.benchmark.support import quick_sweep, row
+from tests.benchmark.support import quick_sweep, results, row
 
 
 def sizes(calls, *more):
@@ -122,6 +122,12 @@ def test_the_report_gives_shares_and_savings(monkeypatch, tmp_path):
     assert "tuning would save 25.0%" in repr(ter.Sweep.load(tmp_path / "a.json"))
     assert "FP8 would save 37.5%" in rows._repr_html_()
     assert "FP8 saves" in rows.to_markdown()
+
+
+def test_rows_without_counts_show_their_own_savings():
+    text = repr(results(row(tuned_seconds=9e-6, fp8_seconds=6e-6), row(m=32)))
+    assert all(it in text for it in ("each row's own time", "10.0%", "40.0%"))
+    assert "saves" not in repr(results(row()))
 
 
 def test_savings_are_measured(device):
