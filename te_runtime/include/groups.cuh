@@ -38,6 +38,19 @@ struct GroupTable {
     }
     return low;
   }
+
+  // The same by a whole warp, which waits for a fifth as many loads.
+  __device__ __forceinline__ int find_as_warp(int tile) const {
+    if (!spans) return find(tile);
+    int low = 0;
+    for (int length = count; length > 1;) {
+      const int step = ceil_div(length, 32), offset = threadIdx.x % 32 * step;
+      const bool is_reached = offset < length && spans[low + offset].first_tile <= tile;
+      const int passed = (__popc(__ballot_sync(kAllLanes, is_reached)) - 1) * step;
+      low += passed, length = min(step, length - passed);
+    }
+    return low;
+  }
 };
 
 // A constant, one float on the device, or one for each group.

@@ -41,7 +41,7 @@ class GroupTile : public Tile {
     const u32 number = (index - groups.count()) / across;
     first_column = i64((index - groups.count()) % across) * kTile;
     columns = min(groups.columns - first_column, i64(kTile));
-    const Span span = groups.table[groups.table.find(number)];
+    const Span span = groups.table[groups.table.find_as_warp(number)];
     group_ = span.group, first_tile_ = span.first_tile;
     batch = is_stack() ? span.group : span.start;
     first_row = i64(number - span.first_tile) * kTile;
