@@ -205,6 +205,31 @@ struct UnsignedOfSize<16> {
 template <int kBytes>
 using Bits = typename UnsignedOfSize<kBytes>::type;
 
+// To global memory, with a predicate. The compiler would branch, and could then not overlap the
+// work before the store with the work after it.
+template <class T>
+__device__ __forceinline__ void store_if(bool wanted, T* to, const T& value) {
+#define TE_STORE_IF(what, ...)                                                          \
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %0, 0; @wanted st.global" what \
+               "; }" ::"r"(u32(wanted)),                                                \
+               __VA_ARGS__                                                              \
+               : "memory")
+  if constexpr (sizeof(T) == 2) {
+    TE_STORE_IF(".b16 [%1], %2", "l"(to), "h"(value.bits));
+  } else if constexpr (sizeof(T) == 4) {
+    TE_STORE_IF(".f32 [%1], %2", "l"(to), "f"(value));
+  } else if constexpr (sizeof(T) == 8) {
+    TE_STORE_IF(".v2.b32 [%1], {%2, %3}", "l"(to), "r"(value.words[0]), "r"(value.words[1]));
+  } else {
+#pragma unroll
+    for (int i = 0; i < sizeof(T) / 4; i += 4) {
+      const u32* four = value.words + i;
+      TE_STORE_IF(".v4.b32 [%1], {%2, %3, %4, %5}", "l"(to->words + i), "r"(four[0]), "r"(four[1]),
+                  "r"(four[2]), "r"(four[3]));
+    }
+  }
+}
+
 // ---- Arguments. Every field is eight bytes wide, as the tape lays them out ---------------------
 
 // A batch of matrices with any strides. Null `data` means that the argument was not given.

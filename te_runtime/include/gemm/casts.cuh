@@ -44,8 +44,7 @@ struct Cast {
 #pragma unroll
     for (int e = 0; e < kPack; ++e) values[e] = pack.get(e) * multiplier;
     const Pack<Q> rounded = Pack<Q>::round(values);
-    if (is_wanted(at))
-      codes[lane].template write<true>(at.batch, at.row, at.column, kPack, rounded);
+    store_if(is_wanted(at), at.pack_in(codes[lane]), rounded);
     return rounded;
   }
 };

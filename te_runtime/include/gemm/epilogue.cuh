@@ -15,6 +15,18 @@ struct Place {
   int batch, row, column, count;
   bool spare;          // the row belongs to no group
   bool only_measures;  // for the first result's scales, so the others wait
+
+  // In a matrix with dense rows. An unsigned index takes two instructions, and a signed one five.
+  template <class T>
+  __device__ __forceinline__ T* in_row(const Matrix<T>& matrix, u32 element) const {
+    return matrix.at(u32(batch), 0, 0) + element + u32(row) * matrix.row_stride;
+  }
+
+  // In a packed matrix. With kLanes of 2, the first of the two that hold its interleaved lanes.
+  template <int kLanes = 1, class T>
+  __device__ __forceinline__ Pack<T>* pack_in(const Matrix<T>& matrix) const {
+    return reinterpret_cast<Pack<T>*>(in_row(matrix, kLanes * u32(column)));
+  }
 };
 
 enum class Access {
@@ -30,12 +42,6 @@ struct Repeated {
 
   __device__ __forceinline__ float get(int) const { return value; }
 };
-
-// The first of the two packs that hold a pack of each interleaved lane.
-template <class T>
-__device__ __forceinline__ Pack<T>* both_lanes(const Matrix<T>& matrix, const Place& at) {
-  return reinterpret_cast<Pack<T>*>(matrix.at(at.batch, at.row, 0) + 2 * i64(at.column));
-}
 
 template <class T, Access kAccess>
 struct Input {
@@ -65,15 +71,16 @@ struct Input {
     }
   }
 
+  // The place lies in the matrix, whatever its count.
   __device__ __forceinline__ Loaded load(const Place& at) const {
-    if (at.count <= 0) return {};
     if constexpr (kAccess == Access::kRepeated) {
-      return {to_float(*matrix.at(at.batch, at.row, 0))};
+      return {to_float(*at.in_row(matrix, 0))};
     } else if constexpr (kAccess >= Access::kEven) {
-      return {{both_lanes(matrix, at)[0], both_lanes(matrix, at)[1]}};
+      return {{at.pack_in<2>(matrix)[0], at.pack_in<2>(matrix)[1]}};
+    } else if constexpr (kAccess == Access::kPacked) {
+      return *at.pack_in(matrix);
     } else {
-      return matrix.template read<kAccess == Access::kPacked>(at.batch, at.row, at.column,
-                                                              at.count);
+      return matrix.load(at.batch, at.row, at.column, at.count);
     }
   }
 };
@@ -95,35 +102,82 @@ struct ReadsC {
   }
 };
 
-// Runs an epilogue on the first `rows` of kRows rows of kPacks packs, by 128 threads. `corner` is
-// this thread's pack in the first row. read(row, place, product) gives a pack's accumulators.
-template <int kPacks, int kRows, class Epilogue, class At, class Read>
-__device__ __forceinline__ void apply_to_rows(const Epilogue& epilogue,
-                                              typename Epilogue::State& state, const At& corner,
-                                              int rows, Read read) {
-  constexpr int kRowsAtOnce = kEpilogueThreads / kPacks;
-  constexpr int kInFlight =
+// Runs an epilogue on subtiles of kRows rows of kPacks packs, by 128 threads. In each call,
+// `corner` is this thread's pack in the subtile's first row, and `rows` is how many exist from
+// there.
+//
+// With kLoadsAhead, each round's inputs travel during the round before it.
+template <int kPacks, int kRows, class Epilogue, bool kLoadsAhead>
+class RowLoop {
+  static constexpr int kRowsAtOnce = kEpilogueThreads / kPacks;
+  static constexpr int kInFlight =
       Epilogue::kRowsInFlight * kRowsAtOnce < kRows ? Epilogue::kRowsInFlight : kRows / kRowsAtOnce;
-  const int own_row = threadIdx.x % kEpilogueThreads / kPacks;
-#pragma unroll 1
-  for (int first = 0; first < min(rows, kRows); first += kInFlight * kRowsAtOnce) {
-    const auto row_of = [&](int i) { return first + i * kRowsAtOnce + own_row; };
-    const auto place_of = [&](int i) {
-      At at = corner;
-      at.row += row_of(i);
-      if (row_of(i) >= rows) at.count = 0;
-      return at;
-    };
-    // An input may be an output too, so the compiler would not move these loads up by itself.
-    typename Epilogue::Loaded loaded[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) loaded[i] = epilogue.load(place_of(i));
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      At at = place_of(i);
-      Lanes product;
-      read(row_of(i), at, product);
-      epilogue.apply(at, product, loaded[i], state);
+  static constexpr int kRound = kInFlight * kRowsAtOnce;
+
+ public:
+  __device__ __forceinline__ RowLoop(const Epilogue& epilogue, const Place& corner, int rows)
+      : epilogue_(epilogue) {
+    if (kLoadsAhead && rows > 0) ahead_ = load(corner, 0, rows);
+  }
+
+  // The next subtile starts `next` rows below. read(row, place, product) gives a pack's
+  // accumulators. Spare rows have a loop of their own, so that no result needs a choice.
+  template <class At, class Read>
+  __device__ __forceinline__ void run(typename Epilogue::State& state, At corner, int rows,
+                                      int next, Read read) {
+    if (Epilogue::kHasSpareRows && corner.spare) {
+      corner.spare = true;
+      run_rounds(state, corner, rows, next, read);
+    } else {
+      if constexpr (Epilogue::kHasSpareRows) corner.spare = false;
+      run_rounds(state, corner, rows, next, read);
     }
   }
-}
+
+ private:
+  struct Inputs {
+    typename Epilogue::Loaded of_row[kInFlight];
+  };
+
+  __device__ __forceinline__ static int row_of(int first, int i) {
+    return first + i * kRowsAtOnce + threadIdx.x % kEpilogueThreads / kPacks;
+  }
+
+  // Beyond the edges it reads a pack that exists, which needs no branch.
+  __device__ __forceinline__ Inputs load(const Place& corner, int first, int rows) const {
+    Inputs inputs;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      Place at = corner;
+      at.row += min(row_of(first, i), rows - 1);
+      if (at.count <= 0) at.column = 0;
+      inputs.of_row[i] = epilogue_.load(at);
+    }
+    return inputs;
+  }
+
+  template <class At, class Read>
+  __device__ __forceinline__ void run_rounds(typename Epilogue::State& state, const At& corner,
+                                             int rows, int next, Read read) {
+#pragma unroll 1
+    for (int first = 0; first < min(rows, kRows); first += kRound) {
+      // An input may be an output too, so the compiler would not move these loads up by itself.
+      const Inputs inputs = kLoadsAhead ? ahead_ : load(corner, first, rows);
+      const int following = first + kRound < kRows ? first + kRound : next;
+      if (kLoadsAhead && following < rows) ahead_ = load(corner, following, rows);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int row = row_of(first, i);
+        At at = corner;
+        at.row += row;
+        if (row >= rows) at.count = 0;
+        Lanes product;
+        read(row, at, product);
+        epilogue_.apply(at, product, inputs.of_row[i], state);
+      }
+    }
+  }
+
+  const Epilogue& epilogue_;
+  Inputs ahead_ = {};
+};

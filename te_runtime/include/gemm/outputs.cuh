@@ -18,12 +18,14 @@ struct Output : Stateless {
   Matrix<T> matrix;
 
   __device__ __forceinline__ void put(const Place& at, const Lanes& lanes, State&) const {
-    if (at.count <= 0) return;
     float values[kPack];
 #pragma unroll
     for (int e = 0; e < kPack; ++e) values[e] = keep_nonfinite<T>(lanes[kLane][e]);
-    matrix.template write<kAccess == Access::kPacked>(at.batch, at.row, at.column, at.count,
-                                                      Pack<T>::round(values));
+    if constexpr (kAccess == Access::kPacked) {
+      store_if(at.count > 0, at.pack_in(matrix), Pack<T>::round(values));
+    } else {
+      matrix.store(at.batch, at.row, at.column, at.count, Pack<T>::round(values));
+    }
   }
 };
 
@@ -32,14 +34,13 @@ struct InterleavedOutput : Stateless {
   Matrix<T> matrix;
 
   __device__ __forceinline__ void put(const Place& at, const Lanes& lanes, State&) const {
-    if (at.count <= 0) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float values[kPack];
 #pragma unroll
       for (int e = 0; e < kPack; ++e)
         values[e] = keep_nonfinite<T>(lanes[e % 2][half * kPack / 2 + e / 2]);
-      both_lanes(matrix, at)[half] = Pack<T>::round(values);
+      store_if(at.count > 0, at.pack_in<2>(matrix) + half, Pack<T>::round(values));
     }
   }
 };
@@ -73,8 +74,9 @@ struct OverColumns : Stateless {
 
   __device__ __forceinline__ void put(const Place& at, const Lanes& lanes, State&) const {
     const float value = across_run<Reduction>(lanes[0], at.count);
-    if (at.count > 0 && at.column % kRun == 0)
-      *partials.at(at.batch, at.row, at.column / kRun) = value;
+    const u32 run = u32(at.column) / kRun;
+    store_if(at.count > 0 && run * kRun == at.column, partials.at(u32(at.batch), u32(at.row), run),
+             value);
   }
 };
 

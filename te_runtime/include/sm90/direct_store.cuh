@@ -35,7 +35,8 @@ class DirectStore {
         const float value = Config::kAddsTerms && exists
                                 ? group.value(row + kDown, column + kAcross, product)
                                 : group.alpha * product;
-        store_if(exists, first + kDown * out.row_stride + kAcross * out.column_stride, value);
+        store_if(exists, first + kDown * out.row_stride + kAcross * out.column_stride,
+                 rounded(value));
       });
     });
     __syncwarp();  // or the main loop would lose its uniform registers
@@ -44,15 +45,12 @@ class DirectStore {
  private:
   using Out = typename Config::Epilogue::Output;
 
-  // With a predicate, where the compiler would branch.
-  __device__ __forceinline__ static void store_if(bool exists, Out* to, float value) {
-    u32 bits = __float_as_uint(value);
-    if constexpr (sizeof(Out) == 2) bits = round_pair<Out>(value, 0.0f);
-    asm volatile(
-        "{ .reg .pred exists; setp.ne.u32 exists, %0, 0; @exists st.global.u%3 [%1], %2; }" ::"r"(
-            u32(exists)),
-        "l"(to), "r"(bits), "n"(8 * sizeof(Out))
-        : "memory");
+  __device__ __forceinline__ static Out rounded(float value) {
+    if constexpr (sizeof(Out) == 2) {
+      return {u16(round_pair<Out>(value, 0.0f))};
+    } else {
+      return value;
+    }
   }
 
   const typename Config::Epilogue& epilogue_;

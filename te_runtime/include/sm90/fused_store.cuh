@@ -75,16 +75,18 @@ class FusedStore {
   template <class ValuesOf>
   __device__ __forceinline__ void apply(ValuesOf values_of, const WorkTile& work, Part part,
                                         At& corner, typename Epilogue::State& state) {
+    corner.row = work.row + part.row;
+    RowLoop<kPacks, kRows, Epilogue, true> loop(epilogue_, corner, work.rows - part.row);
 #pragma unroll 1
     for (int index = 0;;) {
       const int row = part.row + first_row(index);
       corner.row = work.row + row;
       sync_warpgroup(id_);
-      apply_to_rows<kPacks, kRows>(epilogue_, state, corner, work.rows - row,
-                                   [&](int r, At& at, Lanes& product) {
-                                     read(r, product);
-                                     at.kept = kept(r, threadIdx.x % kPacks);
-                                   });
+      loop.run(state, corner, work.rows - row, first_row(index + 1) - first_row(index),
+               [&](int r, At& at, Lanes& product) {
+                 read(r, product);
+                 at.kept = kept(r, threadIdx.x % kPacks);
+               });
       sync_warpgroup(id_);
       if constexpr (Epilogue::kTransposedLanes > 0) {
         store_transposed(corner, work.rows - row);

@@ -18,6 +18,7 @@ _STRUCT = """\
 struct Generated {{
   static constexpr int kRowsInFlight = {rows_in_flight};
   static constexpr int kTransposedLanes = {transposed_lanes};
+  static constexpr bool kHasSpareRows = {has_spare_rows};
   {members}
 
   struct Loaded {{
@@ -138,6 +139,7 @@ def generate(epilogue: BoundEpilogue) -> tuple[str, Argument]:
     size = sum(CODE_SIZES.get(node[0], 1) for node in epilogue.expression.nodes)
     text = _STRUCT.format(
         rows_in_flight=1 if size > _MOST_TO_UNROLL_ROWS else _rows_in_flight(epilogue),
+        has_spare_rows=str(any(x.name == "spare" for x in epilogue.expression.loads)).lower(),
         pack_unrolling=" 1" if size > _MOST_TO_UNROLL_PACKS else "",
         members="\n  ".join(f"{part.type} {name};" for name, part in parts.items()),
         loaded="\n    ".join(f"{parts[name].type}::Loaded {name};" for name in names.values()),

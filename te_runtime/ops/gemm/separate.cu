@@ -16,7 +16,8 @@ __global__ void __launch_bounds__(kEpilogueThreads)
   const Place corner = {max(span.group, 0), span.start + first, column, int(columns - column),
                         span.group == kSpare};
   typename Epilogue::State state = epilogue.start(corner);
-  apply_to_rows<kTilePacks, kTileRows>(epilogue, state, corner, span.size - first,
-                                       [](auto&&...) {});
+  const int rows = span.size - first;
+  RowLoop<kTilePacks, kTileRows, Epilogue, false>(epilogue, corner, rows)
+      .run(state, corner, rows, kTileRows, [](auto&&...) {});
   epilogue.template finish<kTilePacks>(corner, i64(tile) * 4 + threadIdx.x / 32, state);
 }
