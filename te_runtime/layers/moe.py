@@ -25,6 +25,7 @@ from te_runtime.layers.activation import (
 from te_runtime.layers.framework import ArrayType, Framework
 from te_runtime.layers.linear import Linear, Weights, casting, is_delayed, seen_by
 from te_runtime.layers.products import Grouped, Role, Tensors, require_own_scales
+from te_runtime.ops.gemm.hopper import MOST_GATHERED_WIDTH
 from te_runtime.ops.moe.combine import Combine, Unsort
 from te_runtime.ops.moe.sort import Sort
 from te_runtime.ops.quantize.op import Quantize
@@ -178,11 +179,14 @@ def _through_second(
     layer's weights."""
     rows, (first, second) = saved.rows, saved.layers
     quantizers, is_trained = second.quantizers, bool(second.kernel_type)
-    given = _by_token(layer, "y", dy, quantizers.dgrad, rows) | {"kernel": second.kernel}
-    amax = seen_by(quantizers.dgrad, given["y"])
+    grad = _by_token(layer, "y", dy, quantizers.dgrad, rows)
+    if is_trained and not quantizers.dgrad and _hidden_width(layer, second) > MOST_GATHERED_WIDTH:
+        arrays = {"x": dy, "x_rows": rows["tokens"]} | layer.routing  # one copy for both products
+        grad = {"y": quantize_values(layer.product.cast_op("y"), arrays, None, None)[0]}
+    amax = seen_by(quantizers.dgrad, grad["y"])
     dz, by_row, *others = layer.product.followed_by(
         "x",
-        given | _taken(rows, "group_sizes", "row_weights"),
+        grad | {"kernel": second.kernel} | _taken(rows, "group_sizes", "row_weights"),
         weighted_gradient_epilogue(activation, is_trained, bool(first.bias_type)),
         aux=saved.pre_activation,
         out_dtype=dy.dtype,
@@ -195,11 +199,15 @@ def _through_second(
         weighted = {"x": dy, "x_rows": rows["tokens"], "row_factors": rows["row_weights"]}
         sums = quantize_values(op, weighted | layer.routing, None, None)[1]
     if is_trained:
-        given = _by_row(layer, "y", dy, quantizers.dgrad, rows, _RHS)
-        given["x"] = layer.operand("x", {"x": others[0]}, quantizers.x, [_LHS_TRANS])[0]
+        grad = _by_row(layer, "y", dy, quantizers.dgrad, rows, _RHS) if quantizers.dgrad else grad
+        grad["x"] = layer.operand("x", {"x": others[0]}, quantizers.x, [_LHS_TRANS])[0]
     dweights = dispatch.apply(Unsort(), arrays)["out"]
     dbias = others[-1] if first.bias_type else None
-    return dz, dweights, dbias, layer.weight_gradients(second, given, sums, amax)
+    return dz, dweights, dbias, layer.weight_gradients(second, grad, sums, amax)
+
+
+def _hidden_width(layer: Linear, second: linear.Saved) -> int:
+    return int(second.kernel.shape[1 + layer.product.kernel_k_last])
 
 
 def _by_token(

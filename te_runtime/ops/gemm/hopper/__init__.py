@@ -28,8 +28,8 @@ _MOST_CACHED_STRIDE = 16  # between the scales of rows
 # A product with fewer columns, or fewer rows in a group, would not win back a copy of its scales.
 _MANY_COLUMNS, _MANY_ROWS = 1024, 128
 
-# Gathering slows the main loop a little. With more columns that costs more than a copy.
-_MOST_GATHERED_COLUMNS = 2560
+# Each tile gathers its rows anew. Beside a wider operand, that costs more than a copy.
+MOST_GATHERED_WIDTH = 1024
 
 # An H100's rates, rounded: they only choose between two right plans.
 _ROW_SECONDS = 3.1e-9  # for one row of a tile, in one k-block
@@ -114,8 +114,9 @@ def gathers(problem: Problem, operand: OrderedOperand) -> bool:
     if rows * stride + width >= CHUNK << 31 or (problem.ragged_k and not is_plain):
         return False
     if operand is problem.rhs:
-        return pairing_of(problem) == "kNone" and not problem.lhs.row_index
-    return n <= _MOST_GATHERED_COLUMNS or (m < _MANY_ROWS * groups and not problem.ragged_k)
+        is_alone = pairing_of(problem) == "kNone" and not problem.lhs.row_index
+        return is_alone and m <= MOST_GATHERED_WIDTH
+    return n <= MOST_GATHERED_WIDTH or (m < _MANY_ROWS * groups and not problem.ragged_k)
 
 
 def is_faster(problem: Problem, arch: Arch) -> bool:
