@@ -17,6 +17,8 @@ class DecodingMainloop {
   static constexpr int kBatchSlices = kBatchK / kSliceK, kBatches = Config::kBlockK / kBatchK;
   static constexpr int kSliceWords = 2 * Decode::kWords;  // of one line
   static constexpr bool kPromotes = Config::kScalesAccumulator;
+  // Each of a batch's blocks has an accumulator of its own.
+  static constexpr int kAtoms = kPromotes ? ceil_div(kBatchK, Config::kScaleK) : 1;
   static constexpr int kLeastN = 8;  // of the instruction, which only the shortest tiles use
   static constexpr bool kHasLeastN = Config::kTileRows <= 32;
   static_assert(kBatches % 2 == 0, "two sets of registers take turns");
@@ -85,10 +87,16 @@ class DecodingMainloop {
     return 0;
   }
 
+  __device__ __forceinline__ LineScales line_scales(u32 stage, int k) const {
+    return {{__uint_as_float(scale_word(stage, 0, k)), __uint_as_float(scale_word(stage, 1, k))}};
+  }
+
   template <int kN>
   __device__ __forceinline__ void multiply(const WorkTile& work, PromotedAccumulator& promoted) {
     const bool never = work.row < 0;  // see PromotingMainloop
-    if constexpr (Store::kReusesAccumulator || kPromotes) Accumulator::discard<Config::kTileRows>();
+    unrolled<(Store::kReusesAccumulator || kPromotes) * kAtoms>([](auto atom) {
+      AccumulatorAtom<decltype(atom)::value>::template discard<Config::kTileRows>();
+    });
     Fragments fragments[2];
     u32 stage = consumer_.next_stage();
     decode<0>(stage, fragments[0]);
@@ -99,14 +107,19 @@ class DecodingMainloop {
         constexpr int kBatch = decltype(batch)::value, k = kBatch * kBatchK;
         const bool add = kPromotes ? k % Config::kScaleK || never : k || k_block;
         start<kN, kBatch>(stage, fragments[kBatch % 2], add);
-        if constexpr (!kPromotes && kBatch > 0) Accumulator::wait_for_all_but_last_batch();
+        if constexpr (kPromotes ? k % Config::kScaleK > 0 : kBatch > 0)
+          Accumulator::wait_for_all_but_last_batch();
         if (kBatch == kBatches - 1 && k_block + 1 < k_blocks) stage = consumer_.next_stage();
         decode<(kBatch + 1) % kBatches>(stage, fragments[1 - kBatch % 2]);
-        if constexpr (kPromotes) {
-          const LineScales scales = {
-              {__uint_as_float(scale_word(busy, 0, k)), __uint_as_float(scale_word(busy, 1, k))}};
+        if constexpr (kPromotes && (k + kBatchK) % Config::kScaleK == 0) {
+          LineScales scales[kAtoms];
+#pragma unroll
+          for (int i = 0; i < kAtoms; ++i) scales[i] = line_scales(busy, k + i * Config::kScaleK);
           Accumulator::wait_for_all_batches();
-          if constexpr ((k + kBatchK) % Config::kScaleK == 0) promoted.add_accumulator<kN>(scales);
+          unrolled<kAtoms>([&](auto atom) {
+            constexpr int kAtom = decltype(atom)::value;
+            promoted.add_accumulator<kN, kAtom>(scales[kAtom]);
+          });
         }
       });
       // With a batch in flight here, ptxas would give each width's loop registers of its own.
@@ -121,14 +134,15 @@ class DecodingMainloop {
     constexpr u32 kStageLines = sizeof(shared_.stages[0]) / kLineBytes;
     const SharedOperand<true> lhs(stages_, stage * kStageLines + Config::kRhsBytes / kLineBytes);
     Accumulator::begin_batch();
-#pragma unroll
-    for (int i = 0; i < kBatchSlices; ++i) {
+    unrolled<kBatchSlices>([&](auto index) {
       // Added to the whole descriptor, an offset takes one instruction and not three.
-      const int slice = kBatch * kBatchSlices + i;
-      const int offset =
-          slice / kSlices * Config::kTileRows * kLineBytes + slice % kSlices * kSliceBytes;
-      Accumulator::multiply<Lhs, kN>(fragments[i], lhs.descriptor(0) + (offset >> 4), add || i > 0);
-    }
+      constexpr int i = decltype(index)::value, kEach = kBatchSlices / kAtoms;
+      constexpr int kSlice = kBatch * kBatchSlices + i;
+      constexpr int kOffset =
+          kSlice / kSlices * Config::kTileRows * kLineBytes + kSlice % kSlices * kSliceBytes;
+      AccumulatorAtom<i / kEach>::template multiply<Lhs, kN>(
+          fragments[i], lhs.descriptor(0) + (kOffset >> 4), add || i % kEach > 0);
+    });
     Accumulator::end_batch();
   }
 

@@ -11,11 +11,11 @@ struct PromotedAccumulator {
     return values[kIndex];
   }
 
-  template <int kN, class Scales>
+  template <int kN, int kAtom = 0, class Scales>
   __device__ __forceinline__ void add_accumulator(const Scales& scales) {
     unrolled<kN / 2>([&](auto index) {
       constexpr int i = decltype(index)::value;
-      Accumulator::add_to<i>(values[i], scales.template of<i>());
+      AccumulatorAtom<kAtom>::template add_to<i>(values[i], scales.template of<i>());
     });
   }
 };

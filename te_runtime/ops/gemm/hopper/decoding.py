@@ -32,6 +32,7 @@ _LEAST_PROMOTED_K = 32  # for speed: with less, each instruction would be waited
 _MOST_STAGES = 12
 _MOST_LOADS = 8  # of one row's scales and zero points, for a stage
 _TABLE_BYTES = 32 * 1024
+_SHORTEST = DECODING[0].tile_rows
 SHORT = 64  # the most rows of a tile that spends longer decoding than multiplying
 
 
@@ -203,7 +204,13 @@ class DecodingProduct(HopperProduct):
 
     def _parameters(self) -> dict[str, int]:
         promotes, rows = self.format.scales_accumulator, self.variant.tile_rows
-        batch_k, scale_k = min(_MOST_BATCH_K, self._block_k // 2), self._scale_k_in(self._block_k)
+        scale_k, batch_k = self._scale_k_in(self._block_k), _MOST_BATCH_K
+        if promotes and rows > _SHORTEST:  # no room for a second block's accumulator
+            batch_k = min(batch_k, scale_k)
+        elif promotes:
+            batch_k = min(batch_k, 2 * scale_k)
+        elif rows == _SHORTEST and self.format.scale is DType.E4M3:
+            batch_k *= 2
         return super()._parameters() | {
             "kDecodes": True,
             "kColumnScales": False,
@@ -217,7 +224,7 @@ class DecodingProduct(HopperProduct):
             "kScaleK": scale_k,
             "kScaleRun": self._scale_run_in(self._block_k),
             "kScaleRowShift": min(block_shift(self.rhs.block[0]), 31),
-            "kBatchK": min(batch_k, scale_k) if promotes else batch_k,
+            "kBatchK": min(batch_k, self._block_k // 2),
             "kAddsTerms": bool(self.epilogue.view("c") or self.epilogue.view("bias")),
             "kQueueSlots": 2 if self.counter else 4,
             "kProducerRegisters": 80 if rows <= SHORT else 88 if rows <= 128 else 56,
