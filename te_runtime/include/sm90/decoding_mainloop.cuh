@@ -15,13 +15,16 @@ class DecodingMainloop {
   using Decode = typename Scales::Decode;
   static constexpr int kSliceK = kSliceBytes / sizeof(Lhs), kBatchK = Config::kBatchK;
   static constexpr int kBatchSlices = kBatchK / kSliceK, kBatches = Config::kBlockK / kBatchK;
-  static constexpr int kSliceWords = 2 * Decode::kWords;  // of one line
+  static constexpr int kWords = kBatchSlices * 2 * Decode::kWords;  // of one line, in a batch
   static constexpr bool kPromotes = Config::kScalesAccumulator;
   // Each of a batch's blocks has an accumulator of its own.
   static constexpr int kAtoms = kPromotes ? ceil_div(kBatchK, Config::kScaleK) : 1;
   static constexpr int kLeastN = 8;  // of the instruction, which only the shortest tiles use
   static constexpr bool kHasLeastN = Config::kTileRows <= 32;
+  // Whether a batch's bytes are read before the one ahead of it starts. In taller tiles that loses.
+  static constexpr bool kReadsEarly = Config::kTileRows <= 128;
   static_assert(kBatches % 2 == 0, "two sets of registers take turns");
+  using Words = u32[2][kWords];
   using Fragments = u32[kBatchSlices][4];
 
   // For each of a lane's two lines.
@@ -99,18 +102,25 @@ class DecodingMainloop {
     });
     Fragments fragments[2];
     u32 stage = consumer_.next_stage();
-    decode<0>(stage, fragments[0]);
+    Words words;
+    read<0>(stage, words);
+    decode<0>(stage, words, fragments[0]);
 #pragma unroll 1
     for (int k_block = 0, k_blocks = Config::k_blocks(work); k_block < k_blocks; ++k_block) {
       const u32 busy = stage;
       unrolled<kBatches>([&](auto batch) {
         constexpr int kBatch = decltype(batch)::value, k = kBatch * kBatchK;
         const bool add = kPromotes ? k % Config::kScaleK || never : k || k_block;
-        start<kN, kBatch>(stage, fragments[kBatch % 2], add);
+        const auto read_next = [&] {
+          if (kBatch == kBatches - 1 && k_block + 1 < k_blocks) stage = consumer_.next_stage();
+          read<(kBatch + 1) % kBatches>(stage, words);
+        };
+        if constexpr (kReadsEarly) read_next();
+        start<kN, kBatch>(busy, fragments[kBatch % 2], add);
         if constexpr (kPromotes ? k % Config::kScaleK > 0 : kBatch > 0)
           Accumulator::wait_for_all_but_last_batch();
-        if (kBatch == kBatches - 1 && k_block + 1 < k_blocks) stage = consumer_.next_stage();
-        decode<(kBatch + 1) % kBatches>(stage, fragments[1 - kBatch % 2]);
+        if constexpr (!kReadsEarly) read_next();
+        decode<(kBatch + 1) % kBatches>(stage, words, fragments[1 - kBatch % 2]);
         if constexpr (kPromotes && (k + kBatchK) % Config::kScaleK == 0) {
           LineScales scales[kAtoms];
 #pragma unroll
@@ -146,13 +156,27 @@ class DecodingMainloop {
     Accumulator::end_batch();
   }
 
+  template <int kBatch>
+  __device__ __forceinline__ void read(u32 stage, Words& words) const {
+    constexpr int kAtOnce = kWords < 4 ? kWords : 4;
+    using Vector = Bits<4 * kAtOnce>;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const u8* line = shared_.stages[stage].rhs + h * 8 * Config::kRhsLineBytes;
+#pragma unroll
+      for (int i = 0; i < kWords; i += kAtOnce) {
+        *reinterpret_cast<Vector*>(words[h] + i) =
+            *reinterpret_cast<const Vector*>(line + (4 * (kBatch * kWords + i) ^ first_chunk_));
+      }
+    }
+  }
+
   // A fragment has a slice's first eight codes for both lines, and then its second eight.
   template <int kBatch>
-  __device__ __forceinline__ void decode(u32 stage, Fragments& fragments) const {
+  __device__ __forceinline__ void decode(u32 stage, const Words& both, Fragments& fragments) const {
     unrolled<2>([&](auto which) {
-      constexpr int h = decltype(which)::value, kWords = kBatchSlices * kSliceWords;
-      u32 words[kWords];
-      read_line(stage, h, kBatch * kWords, words);
+      constexpr int h = decltype(which)::value;
+      const u32* words = both[h];
 #pragma unroll
       for (int i = 0; i < 2 * kBatchSlices; ++i) {
         [[maybe_unused]] const int k = kBatch * kBatchK + i * kSliceK / 2;
@@ -170,19 +194,6 @@ class DecodingMainloop {
         fragments[i / 2][i % 2 * 2 + h] = pair;
       }
     });
-  }
-
-  template <int kWords>
-  __device__ __forceinline__ void read_line(u32 stage, int h, int first,
-                                            u32 (&words)[kWords]) const {
-    constexpr int kBytes = Config::kRhsLineBytes, kAtOnce = kWords < 4 ? kWords : 4;
-    const u8* from = shared_.stages[stage].rhs + h * 8 * kBytes;
-#pragma unroll
-    for (int i = 0; i < kWords; i += kAtOnce) {
-      using Vector = Bits<4 * kAtOnce>;
-      *reinterpret_cast<Vector*>(words + i) =
-          *reinterpret_cast<const Vector*>(from + (4 * (first + i) ^ first_chunk_));
-    }
   }
 
   Consumer<Config> consumer_;
