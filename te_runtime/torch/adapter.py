@@ -1,7 +1,8 @@
 """The rules of layers/ under autograd."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,7 +16,7 @@ from te_runtime.layers.products import Product, Role, Tensors
 from te_runtime.torch import state, trees
 from te_runtime.torch.arguments import Layer, Trained
 from te_runtime.torch.recipes import MEMBERS
-from te_runtime.torch.replay import replayed
+from te_runtime.torch.replay import Script, replayed
 from te_runtime.torch.sharing import end_step
 from te_runtime.torch.tensors import torch_dtype
 from te_runtime.torch.tracing import Traced, is_traced
@@ -83,7 +84,8 @@ class _Forward(NamedTuple):
 
     results: int
     state: int  # where that starts
-    saved: Any  # with slots for the arrays
+    saved: Any  # with slots for the arrays after the results
+    dtypes: list[torch.dtype]  # of what autograd saves, which in a graph is bytes for FP8
 
 
 def _forward(
@@ -91,14 +93,16 @@ def _forward(
 ) -> tuple[list[Array], _Forward]:
     results, saved = rule.forward(inputs, weights, training)
     kept, held, saved = trees.taken_apart(saved)
-    return [*results, *kept, *held], _Forward(len(results), len(results) + len(kept), saved)
+    forward = _Forward(len(results), len(results) + len(kept), saved, [x.dtype for x in kept])
+    return [*results, *kept, *held], forward
 
 
-def _backward(
-    rule: Rule, saved: Any, array: Callable[[int, torch.dtype], Array], grad: Array
-) -> tuple[list[Array], int]:
-    """The gradients, then an amax or None for each member of each layer; and where those start."""
-    of_inputs, of_layers = rule.backward(trees.put_together(saved, array), grad)
+def _backward(rule: Rule, saved: Any, arrays: list[Array]) -> tuple[list[Array], int]:
+    """The gradients, then an amax or None for each member of each layer; and where those start.
+
+    `arrays` are those of the slots, then the result's gradient.
+    """
+    of_inputs, of_layers = rule.backward(trees.put_together(saved, arrays), arrays[-1])
     gradients = [*of_inputs, *(x for it in of_layers for x in it[:2])]
     amaxes = [getattr(it.quantizers, name) for it in of_layers for name in MEMBERS]
     return gradients + amaxes, len(gradients)
@@ -110,7 +114,7 @@ class _Call(NamedTuple):
     layers: Sequence[Layer]
     options: options.Options
 
-    def forward(self, training: bool) -> tuple[list[torch.Tensor], _Forward, Any]:
+    def forward(self, training: bool) -> tuple[list[torch.Tensor], _Forward, Script | None]:
         """With the script, unless the call is traced."""
         rule, inputs, layers, settings = self
         if is_traced(inputs[0]):
@@ -160,9 +164,10 @@ def apply(
 class TeRuntime(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *_: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-        arrays, (results, held, saved), script = call.forward(training=True)
+        arrays, forward, script = call.forward(training=True)
+        results, held = forward.results, forward.state
         states = [(layer.recipe, layer.state) for layer in call.layers]
-        ctx.call = call.rule, call.options, saved, script, arrays[held:], states
+        ctx.call = call.rule, call.options, forward, script, arrays[held:], states
         ctx.save_for_backward(*arrays[results:held])
         # Autograd forbids changing a view in place.
         return tuple(map(torch.Tensor.detach, arrays[:results]))
@@ -176,21 +181,16 @@ class TeRuntime(torch.autograd.Function):
                 "create_graph=True, or leave these layers unconverted"
             )
         end_step()
-        rule, settings, saved, script, held, states = ctx.call
+        rule, settings, forward, script, held, states = ctx.call
         tensors = [*ctx.saved_tensors, *held, grads[-1]]
+        backward = partial(_backward, rule, forward.saved)
         if script:
-            results, own = replayed(
-                lambda arrays: _backward(rule, saved, lambda index, _: arrays[index], arrays[-1]),
-                script,
-                settings,
-                tensors,
-            )
+            results, own = replayed(backward, script, settings, tensors)
             count = own.description
         else:
+            kept = map(Traced, tensors[:-1], forward.dtypes)
             with options.restored(settings):
-                results, count = _backward(
-                    rule, saved, lambda i, dtype: Traced(tensors[i], dtype), Traced.of(grads[-1])
-                )
+                results, count = backward([*kept, Traced.of(grads[-1])])
             results = [None if x is None else x.tensor for x in results]
         for index, (recipe, buffers) in enumerate(states):
             if not buffers:

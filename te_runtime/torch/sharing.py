@@ -50,7 +50,7 @@ def shared(x: Recorded, reader: Recorded, key: Hashable, cast: Callable[[Array],
         return [*results, script.description]
 
     *arrays, tree = x.script.add(step, x, reader)
-    return trees.put_together(tree, lambda index, _: arrays[index])
+    return trees.put_together(tree, arrays)
 
 
 def _shared(x: torch.Tensor, reader: int, settings: Any, cast: Callable[[], Any]) -> Any:

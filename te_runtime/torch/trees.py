@@ -1,6 +1,6 @@
 """What a rule saves or shares, with slots in place of its arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,6 @@ from te_runtime.torch.replay import Recorded
 @dataclass
 class _Slot:
     index: int
-    dtype: torch.dtype
 
 
 def taken_apart(tree: Any) -> tuple[list[Array], list[Array], Any]:
@@ -25,7 +24,7 @@ def taken_apart(tree: Any) -> tuple[list[Array], list[Array], Any]:
 
     def take(array: Array) -> _Slot:
         arrays.append(array)
-        return _Slot(len(arrays) - 1, array.dtype)
+        return _Slot(len(arrays) - 1)
 
     tree = _mapped(take, (torch.Tensor, Traced), ScaledTensor, tree)
     count = len(arrays)
@@ -33,9 +32,8 @@ def taken_apart(tree: Any) -> tuple[list[Array], list[Array], Any]:
     return arrays[:count], arrays[count:], tree
 
 
-def put_together(tree: Any, array: Callable[[int, torch.dtype], Array]) -> Any:
-    """`array` gives the one with a slot's index and dtype."""
-    return _mapped(lambda slot: array(slot.index, slot.dtype), _Slot, Pytree, tree)
+def put_together(tree: Any, arrays: Sequence[Array]) -> Any:
+    return _mapped(lambda slot: arrays[slot.index], _Slot, Pytree, tree)
 
 
 def _mapped(function: Callable[[Any], Any], kind: Any, inside: type[Pytree], tree: Any) -> Any:
