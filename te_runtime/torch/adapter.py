@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from te_runtime.api.quantizer import Quantizer
 from te_runtime.core import options
 from te_runtime.core.aliases import Array, DTypeLike
+from te_runtime.core.arch import DEFAULT_ARCH, Arch
 from te_runtime.layers import linear
 from te_runtime.layers.linear import Weights
 from te_runtime.layers.products import Product, Role, Tensors
@@ -18,8 +20,8 @@ from te_runtime.torch.arguments import Layer, Trained
 from te_runtime.torch.recipes import MEMBERS
 from te_runtime.torch.replay import Script, replayed
 from te_runtime.torch.sharing import end_step
-from te_runtime.torch.tensors import torch_dtype
-from te_runtime.torch.tracing import Traced, is_traced
+from te_runtime.torch.tensors import as_bits, torch_dtype
+from te_runtime.torch.tracing import Traced, has_values, is_traced
 
 
 @dataclass
@@ -138,6 +140,9 @@ class _Call(NamedTuple):
         with options.restored(self.options):
             weights = tuple(layer.weights(is_traced=True) for layer in self.layers)
             arrays, it = _forward(self.rule, inputs, weights, training)
+        if has_values(self.inputs[0]):  # checkpointing may compute them again outside the mode
+            with _disable_current_modes():  # opcheck's cannot compare FP8
+                return [x.tensor for x in arrays], it
         results, kept = arrays[: it.results], arrays[it.results :]
         return [x.tensor for x in results] + [x.bits for x in kept], it
 
@@ -161,14 +166,26 @@ def apply(
     return tuple(arrays[: forward.results])
 
 
+def _marks(x: torch.Tensor, arch: str | None) -> tuple[torch.Tensor, ...]:
+    """An empty tensor whose shape names the GPU that the CPU stands in for, unless the default.
+
+    Which copies are saved depends on that GPU, and their shapes may not show it. Checkpointing
+    restores no options, but it refuses a recomputation that saves other shapes.
+    """
+    if arch is None or arch == DEFAULT_ARCH.name or not x.is_cpu:
+        return ()
+    return (x.new_empty(0, Arch.named(arch).capability),)
+
+
 class TeRuntime(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *_: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
         arrays, forward, script = call.forward(training=True)
         results, held = forward.results, forward.state
+        marks = _marks(arrays[0], call.options.arch)
         states = [(layer.recipe, layer.state) for layer in call.layers]
-        ctx.call = call.rule, call.options, forward, script, arrays[held:], states
-        ctx.save_for_backward(*arrays[results:held])
+        ctx.call = call.rule, call.options, forward, script, len(marks), arrays[held:], states
+        ctx.save_for_backward(*marks, *arrays[results:held])
         # Autograd forbids changing a view in place.
         return tuple(map(torch.Tensor.detach, arrays[:results]))
 
@@ -181,14 +198,14 @@ class TeRuntime(torch.autograd.Function):
                 "create_graph=True, or leave these layers unconverted"
             )
         end_step()
-        rule, settings, forward, script, held, states = ctx.call
-        tensors = [*ctx.saved_tensors, *held, grads[-1]]
+        rule, settings, forward, script, marks, held, states = ctx.call
+        tensors = [*ctx.saved_tensors[marks:], *held, grads[-1]]
         backward = partial(_backward, rule, forward.saved)
         if script:
             results, own = replayed(backward, script, settings, tensors)
             count = own.description
         else:
-            kept = map(Traced, tensors[:-1], forward.dtypes)
+            kept = map(Traced, map(as_bits, tensors[:-1]), forward.dtypes)
             with options.restored(settings):
                 results, count = backward([*kept, Traced.of(grads[-1])])
             results = [None if x is None else x.tensor for x in results]

@@ -19,7 +19,7 @@ from te_runtime.core.options import Options, of_thread
 from te_runtime.torch.adapter import apply
 from te_runtime.torch.arguments import Layer
 from te_runtime.torch.rules import LinearRule, MixtureRule, RouteRule
-from te_runtime.torch.tracing import LIBRARY, is_traced
+from te_runtime.torch.tracing import LIBRARY, has_values
 
 
 def options_text() -> str:
@@ -77,10 +77,10 @@ def grouped_linear(
     dtype: Any,
     options: str,
 ) -> Tensor:
-    if sizes.is_cpu and not is_traced(x):
+    if sizes.is_cpu and has_values(x):
         group_sizes.require_within(group_sizes.host_sizes(sizes), len(x))
         sizes = sizes.int()
-    if offset_tensor is not None and offset_tensor.is_cpu and not is_traced(x):
+    if offset_tensor is not None and offset_tensor.is_cpu and has_values(x):
         offset, offset_tensor = group_sizes.split_offset(offset_tensor, {}), None
     layer = Layer(tensors, form)
     rule = LinearRule(layer.trained, dtype, x.requires_grad, offset)

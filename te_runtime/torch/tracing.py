@@ -9,7 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch._guards import active_fake_mode
 from torch._subclasses import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_map_only
 
@@ -17,6 +19,7 @@ from te_runtime.api import dispatch
 from te_runtime.api.shape import describe
 from te_runtime.arrays import libraries
 from te_runtime.arrays.libraries import CPU, PROBES, Library, Signature
+from te_runtime.arrays.pytorch import is_wrapper
 from te_runtime.core import options
 from te_runtime.core.aliases import Array
 from te_runtime.core.cache import BoundedCache
@@ -36,6 +39,13 @@ _SIZE = "<size>"  # stands in an operation's text for a symbolic number
 def is_traced(x: torch.Tensor) -> bool:
     """Whether operations on it must go through the dispatcher."""
     return bool(is_in_torch_dispatch_mode() or x.is_meta or isinstance(x, FakeTensor))
+
+
+def has_values(x: torch.Tensor) -> bool:
+    """Whether the call is eager, if perhaps under a mode that watches it, as `ter.record` does."""
+    if not is_traced(x):
+        return True
+    return not (x.is_meta or is_wrapper(type(x)) or get_proxy_mode() or active_fake_mode())
 
 
 class _Tracer(Library):

@@ -4,11 +4,14 @@ import copy
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import te_runtime as ter
 import te_runtime.torch as tert
@@ -229,3 +232,50 @@ def test_group_sizes_on_the_host_are_checked_in_every_call(dtype):
     layer(torch.tensor([3, 5], dtype=dtype))
     with pytest.raises(ValueError, match="may not exceed the 8"):
         layer(torch.tensor([4, 5], dtype=dtype))
+    with Watching():
+        layer(torch.tensor([3, 5], dtype=dtype))
+        with pytest.raises(ValueError, match="may not exceed the 8"):
+            layer(torch.tensor([4, 5], dtype=dtype))
+
+
+def test_a_graph_of_real_tensors_holds_neither_sizes_nor_offset():
+    x, w = normal(8, 16).detach(), normal(2, 8, 16).detach()
+
+    def layer(sizes, offset):
+        return tert.grouped_linear(x, w, sizes, group_offset=offset)
+
+    graph = make_fx(layer)(torch.tensor([3, 2, 1]), torch.tensor(0))
+    others = torch.tensor([1, 4, 2]), torch.tensor(1)
+    assert_same(graph(*others), layer(*others))
+
+
+@each_layer
+@pytest.mark.parametrize("recipe", ["current", "delayed", "nvfp4"])
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_mode_may_watch_one_pass_of_a_checkpoint(device, build, recipe, watched):
+    layer, inputs = built(build, recipe, device)
+    torch.manual_seed(2)
+    expected = torch.autograd.grad(layer(*inputs).sum(), inputs)
+    torch.manual_seed(2)
+    with Watching() if watched == "forward" else nullcontext():
+        loss = checkpoint(layer, *inputs, use_reentrant=False).sum()
+    with Watching() if watched == "backward" else nullcontext():
+        assert_same(torch.autograd.grad(loss, inputs), expected)
+
+
+@pytest.mark.parametrize("archs", [("sm_100", None), (None, "sm_100"), ("sm_100", "sm_120")])
+def test_a_recomputation_for_another_arch_is_refused(archs):
+    """Blackwell saves the rowwise copies, and a square one has the shape of its transpose."""
+    layer = partial(tert.linear, quantizer_set=create("current"))
+    inputs = normal(32, 32), normal(32, 32)
+
+    def gradients(function, forward, backward):
+        with ter.options(arch=forward):
+            loss = function(*inputs).square().sum()
+        with ter.options(arch=backward):
+            return torch.autograd.grad(loss, inputs)
+
+    again = partial(checkpoint, layer, use_reentrant=False)
+    assert_same(gradients(again, archs[0], archs[0]), gradients(layer, *archs))
+    with pytest.raises(CheckpointError):
+        gradients(again, *archs)
