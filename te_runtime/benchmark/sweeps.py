@@ -198,7 +198,7 @@ def _progress_bar(total: int, visible: bool) -> Iterator[Callable[[int, str], No
     is_notebook = "ipykernel" in sys.modules  # rich's own display there would need ipywidgets
     console = Console(file=sys.stderr, force_jupyter=False, force_terminal=is_notebook or None)
     if not (visible and sys.stderr and console.is_interactive):
-        yield lambda done, label: _log(f"[{done}/{total}] {label}", visible)
+        yield lambda done, label: _log(f"[{done + 1}/{total}] {label}", visible)
         return
     columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
     with Progress(  # a refreshing thread would disturb the timings

@@ -46,6 +46,8 @@ def check(given, device, tolerance, sets=(None, None), transposed=False, activat
         ((500, 136, 72, 3, 2), True),
         ((3, 320, 200, 6, 2), False),
         ((3, 320, 200, 6, 2), True),
+        ((150, 64, 1040, 2, 2), False),
+        ((150, 64, 1040, 2, 2), True),
         ((0, 64, 32, 2, 2), False),
         ((40, 21, 13, 3, 1), False),
     ],

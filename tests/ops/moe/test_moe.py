@@ -58,11 +58,22 @@ def test_quantized_edges(device, mode):
 
 @pytest.mark.parametrize("hidden", [192, 256])
 def test_gate_and_up_take_their_own_block_scales(device, hidden):
+    """With no cast after it, the activation stays in the product."""
     given = case(300, 256, hidden, 2, 2, dtype=BF16)
     factors = 2.0 ** (np.arange(2 * hidden) // 128 - 1)
     given = given._replace(kernel_1=(given.kernel_1 * factors).astype(BF16))
-    sets = (ter.QuantizerSet.create("block_2d"),) * 2
+    sets = ter.QuantizerSet.create("block_2d"), None
     assert_near(moe(given, device, quantizer_sets=sets), reference(given), 0.1)
+
+
+@pytest.mark.parametrize(("activation", "lanes"), [(clamped_swiglu, 2), (np.cos, 1)])
+def test_a_promoted_products_activation_runs_in_the_cast(device, monkeypatch, activation, lanes):
+    given, seen, apply = case(150, 144, 141, 3, 2, lanes=lanes, dtype=BF16), [], dispatch.apply
+    monkeypatch.setattr(dispatch, "apply", lambda *call: seen.extend(call[1]) or apply(*call))
+    sets = (ter.QuantizerSet.create("block_2d"),) * 2
+    result = moe(given, device, activation=activation, quantizer_sets=sets)
+    assert "row_factors" in seen
+    assert_near(result, reference(given, activation), 0.08)
 
 
 def test_kernels_that_are_quantized_already(device):
