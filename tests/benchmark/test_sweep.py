@@ -121,7 +121,7 @@ def test_a_failing_row_is_reported_and_the_sweep_goes_on(capsys):
     assert small.correct
     out, err = capsys.readouterr()
     assert out == ""
-    assert "[1/2] 8 x 8 x 8" in err
+    assert "[2/2] 8 x 8 x 8" in err
     assert huge.failure in err
 
 
