@@ -33,6 +33,12 @@ def _with_gradients(layer: Callable[..., Any], *arguments: Any) -> tuple[Any, ..
     return y, *backward(dy)
 
 
+def _settled(step: Callable[..., Any], data: tuple[Array, ...], sets: Any) -> Callable[[], Any]:
+    """The call with the state that one step leaves. A fresh delayed scale would be cast twice."""
+    sets = jax.device_put(sets)
+    return partial(step, *data, terj.update_quantizers(sets, step(*data, sets)[-1]))
+
+
 def _ours(x: Array, w: Array, quantizers: Any) -> Any:
     return terj.dense(x, w, quantizer_set=quantizers)
 
@@ -70,7 +76,7 @@ def _candidates(shape: tuple[int, int, int]) -> dict[str, Callable[[], Any]]:
     sets = {f"fast {mode}": ter.QuantizerSet.create(mode, fast_accum=True) for mode in MODES[:2]}
     sets |= {mode: ter.QuantizerSet.create(mode) for mode in MODES}
     ours = jax.jit(partial(_with_gradients, _ours))
-    return calls | {name: partial(ours, *data, jax.device_put(it)) for name, it in sets.items()}
+    return calls | {name: _settled(ours, data, it) for name, it in sets.items()}
 
 
 def dense() -> None:
@@ -119,11 +125,8 @@ def mlp() -> None:
             for name, state in states.items()
         }
     )
-    for name in ("delayed", "delayed, fast"):
-        states[name] = terj.update_quantizers(states[name], steps[name](*data, states[name])[-1])
-    us, noise = timed(
-        {name: partial(f, *data, states[name]) for name, f in steps.items()}, "XLA bf16"
-    )
+    calls = {name: _settled(step, data, states[name]) for name, step in steps.items()}
+    us, noise = timed(calls, "XLA bf16")
     each = (f"{name} {us[name]:.0f} us, {us['XLA bf16'] / us[name]:.3f}x" for name in sets)
     print(
         f"RMSNorm and SwiGLU, {tokens} tokens, {width} -> {hidden}: XLA bf16 "
@@ -171,7 +174,7 @@ def experts() -> None:
         create = partial(ter.QuantizerSet.create, n_groups=groups)
         sets = {"bf16": None} | {mode: create(mode) for mode in MODES[:5]}
         sets |= {f"{mode}, fast": create(mode, fast_accum=True) for mode in MODES[:3]}
-        calls = {label: partial(step, *data, jax.device_put(it)) for label, it in sets.items()}
+        calls = {label: _settled(step, data, it) for label, it in sets.items()}
         us, noise = timed(calls, "bf16")
         bf16, *others = us.values()
         table.append([name, f"{bf16:.0f}", *(f"{bf16 / it:.2f}" for it in others), f"{noise:.1%}"])
