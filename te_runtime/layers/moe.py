@@ -148,7 +148,10 @@ class Mixture:
         dtype: DTypeLike,
         training: bool,
     ) -> tuple[Any, Array]:
-        """The second product's operand and, for training, the pre-activation."""
+        """The second product's operand and, for training, the pre-activation.
+
+        Nothing hides a promoted product's epilogue, so its activation costs less in the cast.
+        """
         first, quantizer = weights[0], weights[1].quantizers.x
         options = {"fast_accum": first.quantizers.fast_accum, "out_dtype": dtype}
         is_quantized = all(isinstance(given[role], ScaledTensor) for role in ("x", "kernel"))
@@ -167,7 +170,8 @@ class Mixture:
 
 
 def _is_promoted(x: ScaledTensor, fast_accum: bool | None) -> bool:
-    """Nothing hides such a product's epilogue, so the activation costs less in the next cast."""
+    """Whether Hopper's kernel adds x's product up outside the tensor cores. No plan can be asked,
+    since sizes may be symbolic."""
     recipe = x.scaling_mode.recipe
     return recipe.scale_dtype is DType.F32 and (bool(recipe.block[1]) or not fast_accum)
 
@@ -184,9 +188,10 @@ def _through_second(
         arrays = {"x": dy, "x_rows": rows["tokens"]} | layer.routing  # one copy for both products
         grad = {"y": quantize_values(layer.product.cast_op("y"), arrays, None, None)[0]}
     amax = seen_by(quantizers.dgrad, grad["y"])
+    given = grad | {"kernel": second.kernel}
     dz, by_row, *others = layer.product.followed_by(
         "x",
-        grad | {"kernel": second.kernel} | _taken(rows, "group_sizes", "row_weights"),
+        given | _taken(rows, "group_sizes", "row_weights"),
         weighted_gradient_epilogue(activation, is_trained, bool(first.bias_type)),
         aux=saved.pre_activation,
         out_dtype=dy.dtype,
@@ -200,10 +205,11 @@ def _through_second(
         sums = quantize_values(op, weighted | layer.routing, None, None)[1]
     if is_trained:
         grad = _by_row(layer, "y", dy, quantizers.dgrad, rows, _RHS) if quantizers.dgrad else grad
-        grad["x"] = layer.operand("x", {"x": others[0]}, quantizers.x, [_LHS_TRANS])[0]
+        hidden = layer.operand("x", {"x": others[0]}, quantizers.x, [_LHS_TRANS])[0]
+        given = grad | {"x": hidden}
     dweights = dispatch.apply(Unsort(), arrays)["out"]
     dbias = others[-1] if first.bias_type else None
-    return dz, dweights, dbias, layer.weight_gradients(second, grad, sums, amax)
+    return dz, dweights, dbias, layer.weight_gradients(second, given, sums, amax)
 
 
 def _hidden_width(layer: Linear, second: linear.Saved) -> int:

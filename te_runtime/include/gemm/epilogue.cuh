@@ -126,7 +126,7 @@ class RowLoop {
   __device__ __forceinline__ void run(typename Epilogue::State& state, At corner, int rows,
                                       int next, Read read) {
     if (Epilogue::kHasSpareRows && corner.spare) {
-      corner.spare = true;
+      corner.spare = true;  // which makes it a constant
       run_rounds(state, corner, rows, next, read);
     } else {
       if constexpr (Epilogue::kHasSpareRows) corner.spare = false;

@@ -18,7 +18,7 @@ class DecodingMainloop {
   static constexpr int kWords = kBatchSlices * 2 * Decode::kWords;  // of one line, in a batch
   static constexpr bool kPromotes = Config::kScalesAccumulator;
   // Each of a batch's blocks has an accumulator of its own.
-  static constexpr int kAtoms = kPromotes ? ceil_div(kBatchK, Config::kScaleK) : 1;
+  static constexpr int kAccumulators = kPromotes ? ceil_div(kBatchK, Config::kScaleK) : 1;
   static constexpr int kLeastN = 8;  // of the instruction, which only the shortest tiles use
   static constexpr bool kHasLeastN = Config::kTileRows <= 32;
   // Whether a batch's bytes are read before the one ahead of it starts. In taller tiles that loses.
@@ -97,9 +97,8 @@ class DecodingMainloop {
   template <int kN>
   __device__ __forceinline__ void multiply(const WorkTile& work, PromotedAccumulator& promoted) {
     const bool never = work.row < 0;  // see PromotingMainloop
-    unrolled<(Store::kReusesAccumulator || kPromotes) * kAtoms>([](auto atom) {
-      AccumulatorAtom<decltype(atom)::value>::template discard<Config::kTileRows>();
-    });
+    if constexpr (Store::kReusesAccumulator || kPromotes) Accumulator::discard<Config::kTileRows>();
+    if constexpr (kAccumulators == 2) AccumulatorAtom<1>::discard<Config::kTileRows>();
     Fragments fragments[2];
     u32 stage = consumer_.next_stage();
     Words words;
@@ -117,16 +116,18 @@ class DecodingMainloop {
         };
         if constexpr (kReadsEarly) read_next();
         start<kN, kBatch>(busy, fragments[kBatch % 2], add);
+        // The batch before must let go of its fragments, unless it has been waited for already.
         if constexpr (kPromotes ? k % Config::kScaleK > 0 : kBatch > 0)
           Accumulator::wait_for_all_but_last_batch();
         if constexpr (!kReadsEarly) read_next();
         decode<(kBatch + 1) % kBatches>(stage, words, fragments[1 - kBatch % 2]);
         if constexpr (kPromotes && (k + kBatchK) % Config::kScaleK == 0) {
-          LineScales scales[kAtoms];
+          LineScales scales[kAccumulators];
 #pragma unroll
-          for (int i = 0; i < kAtoms; ++i) scales[i] = line_scales(busy, k + i * Config::kScaleK);
+          for (int i = 0; i < kAccumulators; ++i)
+            scales[i] = line_scales(busy, k + i * Config::kScaleK);
           Accumulator::wait_for_all_batches();
-          unrolled<kAtoms>([&](auto atom) {
+          unrolled<kAccumulators>([&](auto atom) {
             constexpr int kAtom = decltype(atom)::value;
             promoted.add_accumulator<kN, kAtom>(scales[kAtom]);
           });
@@ -146,7 +147,7 @@ class DecodingMainloop {
     Accumulator::begin_batch();
     unrolled<kBatchSlices>([&](auto index) {
       // Added to the whole descriptor, an offset takes one instruction and not three.
-      constexpr int i = decltype(index)::value, kEach = kBatchSlices / kAtoms;
+      constexpr int i = decltype(index)::value, kEach = kBatchSlices / kAccumulators;
       constexpr int kSlice = kBatch * kBatchSlices + i;
       constexpr int kOffset =
           kSlice / kSlices * Config::kTileRows * kLineBytes + kSlice % kSlices * kSliceBytes;

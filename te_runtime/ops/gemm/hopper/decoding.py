@@ -26,13 +26,13 @@ from te_runtime.steps.step import Argument, Memory, View, instantiate, matrix_ar
 SLICE_K = 16  # of one instruction
 _MOST_BLOCK_K = 256
 _MOST_SCALE_K = 128
-_MOST_BATCH_K = 64
+_BATCH_K = 64
 _MOST_PROMOTED_ROWS = 128
 _LEAST_PROMOTED_K = 32  # for speed: with less, each instruction would be waited for alone
 _MOST_STAGES = 12
 _MOST_LOADS = 8  # of one row's scales and zero points, for a stage
 _TABLE_BYTES = 32 * 1024
-_SHORTEST = DECODING[0].tile_rows
+_WIDE_SCALES = DType.F16, DType.F32  # which bf16 cannot hold
 SHORT = 64  # the most rows of a tile that spends longer decoding than multiplying
 
 
@@ -50,11 +50,12 @@ class WeightFormat(NamedTuple):
     def has_cheaper_accumulator(self, block: int, rows: float) -> bool:
         """Whether scaling that many rows' sums costs a lane no more than scaling a block."""
         length = math.gcd(block, _MOST_SCALE_K)
-        return length >= _LEAST_PROMOTED_K and rows <= length // 2 << self.has_wide_scales
+        instructions = length // 4 * (2 if self.scale in _WIDE_SCALES else 1)
+        return length >= _LEAST_PROMOTED_K and rows / 2 <= instructions
 
     @property
     def has_wide_scales(self) -> bool:
-        return self.scales_accumulator or self.scale in (DType.F16, DType.F32)
+        return self.scales_accumulator or self.scale in _WIDE_SCALES
 
     def scaled(self, codes: HostArray, scales: HostArray) -> HostArray:
         """As the kernel has it, in which a wide scale is the sum of two values of 16 bits."""
@@ -161,6 +162,14 @@ class DecodingProduct(HopperProduct):
         return run
 
     @property
+    def _batch_k(self) -> int:
+        """Only the shortest tile has registers for a second accumulator, or a longer batch."""
+        is_shortest = self.variant.tile_rows == DECODING[0].tile_rows
+        if self.format.scales_accumulator:
+            return min(_BATCH_K, self._scale_k_in(self._block_k) * (2 if is_shortest else 1))
+        return 2 * _BATCH_K if is_shortest and self.format.scale is DType.E4M3 else _BATCH_K
+
+    @property
     def _look_ups(self) -> int:
         """Of each four pairs, how many come from the table. MXFP4's cost most to compute."""
         code, is_short = self.format.code, self.variant.tile_rows <= SHORT
@@ -204,13 +213,6 @@ class DecodingProduct(HopperProduct):
 
     def _parameters(self) -> dict[str, int]:
         promotes, rows = self.format.scales_accumulator, self.variant.tile_rows
-        scale_k, batch_k = self._scale_k_in(self._block_k), _MOST_BATCH_K
-        if promotes and rows > _SHORTEST:  # no room for a second block's accumulator
-            batch_k = min(batch_k, scale_k)
-        elif promotes:
-            batch_k = min(batch_k, 2 * scale_k)
-        elif rows == _SHORTEST and self.format.scale is DType.E4M3:
-            batch_k *= 2
         return super()._parameters() | {
             "kDecodes": True,
             "kColumnScales": False,
@@ -221,10 +223,10 @@ class DecodingProduct(HopperProduct):
             "kLookUps": self._look_ups,
             "kHasFactors": bool(self.factors.scales),
             "kLeavesRoom": rows <= SHORT,  # for the kernel that adds up K's parts
-            "kScaleK": scale_k,
+            "kScaleK": self._scale_k_in(self._block_k),
             "kScaleRun": self._scale_run_in(self._block_k),
             "kScaleRowShift": min(block_shift(self.rhs.block[0]), 31),
-            "kBatchK": min(batch_k, self._block_k // 2),
+            "kBatchK": min(self._batch_k, self._block_k // 2),
             "kAddsTerms": bool(self.epilogue.view("c") or self.epilogue.view("bias")),
             "kQueueSlots": 2 if self.counter else 4,
             "kProducerRegisters": 80 if rows <= SHORT else 88 if rows <= 128 else 56,

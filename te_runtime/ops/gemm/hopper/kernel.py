@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from te_runtime.core.arch import Arch
+from te_runtime.core.encoding import encode
 from te_runtime.core.layout import ceil_div, round_up
 from te_runtime.ops.gemm.generate import generate
 from te_runtime.ops.gemm.hopper.variants import (
@@ -178,7 +179,9 @@ class HopperProduct(ProductKernel):
             "staged": self._fits_tma_store,
         }
         key |= {"gathers": self._gathered_name} if self._gathered_name else {}
-        return json.dumps(key | ({"epilogue": generate(epilogue)[0]} if epilogue.name else {}))
+        results = [str(views[0].dtype) for views in epilogue.outputs]
+        key |= {"epilogue": [encode(epilogue.expression), results]} if epilogue.name else {}
+        return json.dumps(key)
 
     @property
     def _gathered_name(self) -> str | None:
