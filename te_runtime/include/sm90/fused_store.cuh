@@ -76,7 +76,8 @@ class FusedStore {
   __device__ __forceinline__ void apply(ValuesOf values_of, const WorkTile& work, Part part,
                                         At& corner, typename Epilogue::State& state) {
     corner.row = work.row + part.row;
-    RowLoop<kPacks, kRows, Epilogue, true> loop(epilogue_, corner, work.rows - part.row);
+    RowLoop<kPacks, kRows, Epilogue, Epilogue::kMayLoadAhead> loop(epilogue_, corner,
+                                                                   work.rows - part.row);
 #pragma unroll 1
     for (int index = 0;;) {
       const int row = part.row + first_row(index);

@@ -13,12 +13,13 @@ _PACK = 8
 # Instructions for one element, beyond which unrolling would cost seconds of compiling.
 _MOST_TO_UNROLL_ROWS = 120
 _MOST_TO_UNROLL_PACKS = 500
+_MOST_WORDS_AHEAD = 18  # more would not fit beside the Hopper kernel's accumulators
 
 _STRUCT = """\
 struct Generated {{
   static constexpr int kRowsInFlight = {rows_in_flight};
   static constexpr int kTransposedLanes = {transposed_lanes};
-  static constexpr bool kHasSpareRows = {has_spare_rows};
+  static constexpr bool kHasSpareRows = {has_spare_rows}, kMayLoadAhead = {may_load_ahead};
   {members}
 
   struct Loaded {{
@@ -137,8 +138,12 @@ def generate(epilogue: BoundEpilogue) -> tuple[str, Argument]:
     )
     matrices = (name for name, part in parts.items() if part.type.startswith("Input"))
     size = sum(CODE_SIZES.get(node[0], 1) for node in epilogue.expression.nodes)
+    words = _words_of_a_row(epilogue)
+    rows = 1 if size > _MOST_TO_UNROLL_ROWS else _rows_in_flight(words)
+    running_sums = _PACK * sum(len(result.lanes) for result in results if result.reduces_rows)
     text = _STRUCT.format(
-        rows_in_flight=1 if size > _MOST_TO_UNROLL_ROWS else _rows_in_flight(epilogue),
+        rows_in_flight=rows,
+        may_load_ahead=str(rows * words + running_sums <= _MOST_WORDS_AHEAD).lower(),
         has_spare_rows=str(any(x.name == "spare" for x in epilogue.expression.loads)).lower(),
         pack_unrolling=" 1" if size > _MOST_TO_UNROLL_PACKS else "",
         members="\n  ".join(f"{part.type} {name};" for name, part in parts.items()),
@@ -156,8 +161,12 @@ def generate(epilogue: BoundEpilogue) -> tuple[str, Argument]:
     return text, tuple(part.value for part in parts.values())
 
 
-def _rows_in_flight(epilogue: BoundEpilogue) -> int:
-    """How many rows a thread loads before it waits: as many as 32 registers hold, up to 4."""
+def _words_of_a_row(epilogue: BoundEpilogue) -> int:
+    """The registers that a thread's inputs take."""
     views = [value for _, value in epilogue.inputs if isinstance(value, View)]
-    words = sum(2 * view.dtype.size if view.strides[2] else 1 for view in views)
+    return sum(2 * view.dtype.size if view.strides[2] else 1 for view in views)
+
+
+def _rows_in_flight(words: int) -> int:
+    """How many rows a thread loads before it waits: as many as 32 registers hold, up to 4."""
     return 4 if 0 < words <= 8 else 2 if words <= 16 else 1
