@@ -2,6 +2,7 @@ import gc
 import sys
 import time
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -67,13 +68,23 @@ def test_pytorch_multiplies_fp8_groups_with_row_scales(device, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_graph_replay_times_one_call_however_many_sets_rotate():
+@pytest.mark.parametrize("sets", [1, 3, 6])
+def test_graph_replay_times_one_call_however_many_sets_rotate(sets, monkeypatch):
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA support")
-    sleep = {"sleep": torch.cuda._sleep}  # in cycles, of which a GPU has 0.3 to 3 in a nanosecond
-    one, many = (pytorch.microseconds(sleep, [(300_000,)] * n)[0]["sleep"] for n in (1, 6))
-    assert 100 < one < 1000 and many == pytest.approx(one, rel=0.3)
+    clock = torch.zeros((), device="cuda")  # each call adds a second; real times vary with the load
+
+    def bench(replays):
+        clock.zero_()
+        replays["tick"]()
+        torch.cuda.synchronize()
+        timing = SimpleNamespace(name="tick", seconds=clock.item())
+        return SimpleNamespace(timings=[timing], noise=0.0)
+
+    monkeypatch.setattr(pytorch, "bench", bench)
+    times, _ = pytorch.microseconds({"tick": clock.add_}, [(1,)] * sets)
+    assert times == {"tick": 1e6}
 
 
 def test_a_peer_has_no_stand_in(peer, device):
