@@ -93,8 +93,9 @@ def gelu() -> None:
 
 def quantize() -> None:
     x = normal(16384, 8192)
-    for mode, reads in (("current", 2), ("delayed", 1)):
-        ours = partial(ter.quantize, q=ter.Quantizer("e4m3", mode))
+    once = {"recast": False}  # a fresh delayed scale is far off, so every call would cast twice
+    for mode, reads, options in (("current", 2, {}), ("delayed", 1, once)):
+        ours = partial(ter.quantize, q=ter.Quantizer("e4m3", mode, **options))
         check(ours(x).colwise.dequantize(), x, 4e-2)
         moved = (reads * 2 + 2) * x.numel()
         us, noise = microseconds({"copy": device_copy(moved), "ours": ours}, [(x,)])

@@ -27,6 +27,8 @@ Cases = dict[str, tuple[float, Callable[[], Any]]]  # bytes for each element, an
 
 
 def _quantizer(mode: str, **options: Any) -> ter.Quantizer:
+    if mode == "delayed":  # a fresh scale is far off, so every call would cast twice
+        options["recast"] = False
     return ter.Quantizer("e2m1" if "fp4" in mode else "e4m3", mode, **options)
 
 
