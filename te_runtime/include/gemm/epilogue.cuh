@@ -107,11 +107,12 @@ struct ReadsC {
 // there.
 //
 // With kLoadsAhead, each round's inputs travel during the round before it.
-template <int kPacks, int kRows, class Epilogue, bool kLoadsAhead>
+template <int kPacks, int kRows, class Epilogue, bool kLoadsAhead,
+          int kMostInFlight = Epilogue::kRowsInFlight>
 class RowLoop {
   static constexpr int kRowsAtOnce = kEpilogueThreads / kPacks;
   static constexpr int kInFlight =
-      Epilogue::kRowsInFlight * kRowsAtOnce < kRows ? Epilogue::kRowsInFlight : kRows / kRowsAtOnce;
+      kMostInFlight * kRowsAtOnce < kRows ? kMostInFlight : kRows / kRowsAtOnce;
   static constexpr int kRound = kInFlight * kRowsAtOnce;
 
  public:

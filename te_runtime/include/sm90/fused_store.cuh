@@ -14,6 +14,14 @@ class FusedStore {
   static constexpr int kPacks = kColumns / kPack / (1 + kPaired);  // across the base shape
   static constexpr int kSubtiles = Config::kTileRows / (Config::kSwapAb ? 1 : kConsumers) / kRows;
 
+  // Beside 1-D block scales on both operands, NVRTC 13.1 and later spill with more than two rows in
+  // flight, and 13.5 does so inside the main loop.
+  static constexpr bool kIsCrowded = Config::kBlockScales && Config::kRowScales &&
+                                     Config::kColumnScales &&
+                                     100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ > 1300;
+  static constexpr int kRowsInFlight =
+      kIsCrowded && Epilogue::kRowsInFlight > 2 ? 2 : Epilogue::kRowsInFlight;
+
   // A Place, with what a cast needs from the store.
   struct At : Place {
     FusedStore* store;
@@ -76,8 +84,8 @@ class FusedStore {
   __device__ __forceinline__ void apply(ValuesOf values_of, const WorkTile& work, Part part,
                                         At& corner, typename Epilogue::State& state) {
     corner.row = work.row + part.row;
-    RowLoop<kPacks, kRows, Epilogue, Epilogue::kMayLoadAhead> loop(epilogue_, corner,
-                                                                   work.rows - part.row);
+    RowLoop<kPacks, kRows, Epilogue, Epilogue::kMayLoadAhead, kRowsInFlight> loop(
+        epilogue_, corner, work.rows - part.row);
 #pragma unroll 1
     for (int index = 0;;) {
       const int row = part.row + first_row(index);
