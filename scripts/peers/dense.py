@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import te_runtime as ter
-from peers.support import check, device_copy, normal, peer, summary
+from peers.support import check, device_copy, normal, peer, quantizer, summary
 from te_runtime.benchmark.peers.pytorch import microseconds
 from te_runtime.benchmark.problems import Dense
 from te_runtime.benchmark.table import render
@@ -93,9 +93,8 @@ def gelu() -> None:
 
 def quantize() -> None:
     x = normal(16384, 8192)
-    once = {"recast": False}  # a fresh delayed scale is far off, so every call would cast twice
-    for mode, reads, options in (("current", 2, {}), ("delayed", 1, once)):
-        ours = partial(ter.quantize, q=ter.Quantizer("e4m3", mode, **options))
+    for mode, reads in (("current", 2), ("delayed", 1)):
+        ours = partial(ter.quantize, q=quantizer(mode))
         check(ours(x).colwise.dequantize(), x, 4e-2)
         moved = (reads * 2 + 2) * x.numel()
         us, noise = microseconds({"copy": device_copy(moved), "ours": ours}, [(x,)])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import te_runtime as ter
-from peers.support import check, device_copy, normal
+from peers.support import check, device_copy, normal, quantizer
 from te_runtime.api import dispatch
 from te_runtime.api.quantize import quantize_values
 from te_runtime.benchmark.peers.pytorch import microseconds
@@ -26,23 +26,15 @@ _COPY_BYTES = 4  # for each element
 Cases = dict[str, tuple[float, Callable[[], Any]]]  # bytes for each element, and the call
 
 
-def _quantizer(mode: str, **options: Any) -> ter.Quantizer:
-    if mode == "delayed":  # a fresh scale is far off, so every call would cast twice
-        options["recast"] = False
-    return ter.Quantizer("e2m1" if "fp4" in mode else "e4m3", mode, **options)
-
-
 def _quantize(x: torch.Tensor) -> Cases:
     moved = {"delayed": 4, "current": 6, "rowwise": 6, "block_1d": 4 + 1 / 16, "block_2d": 4}
     moved |= {"mxfp8": 4 + 1 / 16, "nvfp4": 5 + 1 / 8, "nvfp4_2d": 5}
-    cases = {
-        f"quantize {m}": (n, partial(ter.quantize, x, _quantizer(m))) for m, n in moved.items()
-    }
+    cases = {f"quantize {m}": (n, partial(ter.quantize, x, quantizer(m))) for m, n in moved.items()}
     for name, options in (("rht", {}), ("rht, stochastic", {"stochastic_rounding": True})):
-        q = _quantizer("nvfp4", use_rht=True, **options)
+        q = quantizer("nvfp4", use_rht=True, **options)
         cases[f"quantize nvfp4, {name}"] = 5 + 1 / 8, partial(ter.quantize, x, q)
     for mode in ("current", "block_1d", "mxfp8", "nvfp4"):
-        tensor = ter.quantize(x, _quantizer(mode), usage="lhs")
+        tensor = ter.quantize(x, quantizer(mode), usage="lhs")
         check(tensor.dequantize(), x, 0.12)
         cases[f"dequantize {mode}"] = 2 + tensor.data.nbytes / x.numel(), tensor.dequantize
     return cases
@@ -59,11 +51,11 @@ def _norms(x: torch.Tensor, grad: torch.Tensor) -> Cases:
             name: (4, norm),
             f"{name} delayed, rowwise": (
                 3,
-                partial(norm, quantizer=_quantizer("delayed"), usage="lhs"),
+                partial(norm, quantizer=quantizer("delayed"), usage="lhs"),
             ),
-            f"{name} delayed": (4, partial(norm, quantizer=_quantizer("delayed"))),
-            f"{name} current": (6, partial(norm, quantizer=_quantizer("current"))),
-            f"{name} mxfp8": (4 + 1 / 16, partial(norm, quantizer=_quantizer("mxfp8"))),
+            f"{name} delayed": (4, partial(norm, quantizer=quantizer("delayed"))),
+            f"{name} current": (6, partial(norm, quantizer=quantizer("current"))),
+            f"{name} mxfp8": (4 + 1 / 16, partial(norm, quantizer=quantizer("mxfp8"))),
             f"{name} gradient": (6, partial(dispatch.apply, NormGradient(False), saved)),
         }
     check(cases["rmsnorm"][1]()[0], torch.nn.functional.rms_norm(x, (COLUMNS,), gamma, 1e-6), 5e-3)
@@ -79,7 +71,7 @@ def _activations(x: torch.Tensor, grad: torch.Tensor) -> Cases:
         function = activations.gradient(function) if "grad" in arrays else function
         sums = "grad" in arrays or not activation
         op = Quantize(None, flatten_axis=1, function=function, column_sums=sums)
-        return partial(quantize_values, op, arrays, _quantizer(mode), None)
+        return partial(quantize_values, op, arrays, quantizer(mode), None)
 
     check(fused("current", "gelu", x=x)()[0].dequantize(), torch.nn.functional.gelu(x), 4e-2)
     return {

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -13,6 +14,12 @@ from te_runtime.benchmark.table import render
 
 def normal(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def quantizer(mode: str, **options: Any) -> ter.Quantizer:
+    if mode == "delayed":  # a fresh scale is far off, so every call would cast twice
+        options["recast"] = False
+    return ter.Quantizer("e2m1" if "fp4" in mode else "e4m3", mode, **options)
 
 
 def peer(
