@@ -16,9 +16,8 @@ class FusedStore {
 
   // Beside 1-D block scales on both operands, NVRTC 13.1 and later spill with more than two rows in
   // flight, and 13.5 does so inside the main loop.
-  static constexpr bool kIsCrowded = Config::kBlockScales && Config::kRowScales &&
-                                     Config::kColumnScales &&
-                                     100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ > 1300;
+  static constexpr bool kIsCrowded =
+      Config::kBlockScales && Config::kRowScales && Config::kColumnScales;
   static constexpr int kRowsInFlight =
       kIsCrowded && Epilogue::kRowsInFlight > 2 ? 2 : Epilogue::kRowsInFlight;
 
