@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Self
 
 from te_runtime.api import dispatch
@@ -11,6 +11,7 @@ from te_runtime.api.shape import Shape, describe
 from te_runtime.arrays.libraries import PROBES, ForeignArrayError
 from te_runtime.core.aliases import Array, Stream
 from te_runtime.core.cache import BoundedCache
+from te_runtime.core.integers import is_integer
 from te_runtime.core.layout import Layout
 from te_runtime.executors.cuda import CudaExecutable
 from te_runtime.executors.device import Device
@@ -34,7 +35,7 @@ _BINDINGS = 16
 def _pinned(algorithm: Any) -> Pinned:
     if isinstance(algorithm, Algorithm):
         return algorithm.name
-    if isinstance(algorithm, Integral) and not isinstance(algorithm, bool):
+    if is_integer(algorithm):
         return int(algorithm)
     if algorithm is None or isinstance(algorithm, str):
         return algorithm

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
 from te_runtime.benchmark.collective import KINDS, Collective
@@ -21,6 +20,7 @@ from te_runtime.benchmark.workload import (
     one_of,
 )
 from te_runtime.core.dtypes import FLOATS, WIDE, DType, common_dtype
+from te_runtime.core.integers import is_integer
 from te_runtime.core.scaling import ScalingMode
 from te_runtime.ops.collective.tunings import IMPLEMENTATIONS as SCHEDULES
 from te_runtime.ops.gemm.select import BACKENDS
@@ -76,7 +76,7 @@ def _too_large() -> ValueError:
 def _algorithm(value: Any) -> int | str:
     if isinstance(value, str) and value in ("default", "all"):
         return value
-    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0:
+    if is_integer(value) and int(value) >= 0:
         return int(value)
     raise ValueError(f"algorithms holds {value!r}; each is an index, 'default' or 'all'")
 

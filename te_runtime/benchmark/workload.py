@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from te_runtime.benchmark.strides import Strides
 from te_runtime.core.aliases import DTypeLike
 from te_runtime.core.dtypes import FLOATS, DType, dtype_name, find_dtype
+from te_runtime.core.integers import integer_in
 from te_runtime.core.scaling import ScalingMode
 from te_runtime.ops.groups.sizes import MOST
 
@@ -52,11 +53,7 @@ class Workload:
 
 
 def count(value: Any, argument: str, most: int = MOST) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{argument} is {value!r}; it must be a whole number")
-    if not 0 < int(value) <= most:
-        raise ValueError(f"{argument} is {value}; it must be from 1 to {most:,}")
-    return int(value)
+    return integer_in(value, argument, least=1, most=most)
 
 
 def duration(value: Any, argument: str, most: float = math.inf) -> float:

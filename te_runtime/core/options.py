@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
-from numbers import Integral
 from typing import Any, NamedTuple
 
 from te_runtime.core.arch import Arch
+from te_runtime.core.integers import integer_in
 
 JAX_ROUTES = ("ffi", "buffer_callback", "pure_callback")
 
@@ -62,13 +62,7 @@ def _forget_traces() -> None:
 
 
 def _count(name: str, value: Any) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} is {value!r}; it must be an integer")
-    if not 0 <= int(value) < 1 << 40:
-        raise ValueError(f"{name} is {value}; it must be at least 0 and below 2^40")
-    return int(value)
+    return None if value is None else integer_in(value, name, least=0, most=(1 << 40) - 1)
 
 
 @contextmanager

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 from te_bindings import cublaslt as lt
 from te_runtime.core.errors import UnsupportedError
+from te_runtime.core.integers import integer_in
 from te_runtime.executors.algorithm_space import AlgorithmSpace
 from te_runtime.executors.cuda import CudaExecutable
 from te_runtime.executors.matmul import UNSPLIT
@@ -39,19 +39,10 @@ def _changed(executable: Executable, algorithm: Algorithm, changes: dict[str, An
     return editable(_in_library(algorithm, wanted, executable.space), executable)
 
 
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
 def _read(name: str, value: Any, algorithm: Algorithm) -> int | Extents:
     """A setting in the form that `Algorithm` shows."""
     if name not in ENUMS:
-        least = int(name == "split_k")
-        if not _is_integer(value):
-            raise TypeError(f"{name} is {value!r}; it must be an integer")
-        if not least <= value < 1 << 16:
-            raise ValueError(f"{name} is {value}; it must be from {least} to 65535")
-        return int(value)
+        return integer_in(value, name, least=int(name == "split_k"), most=0xFFFF)
     extents = extents_of("x".join(map(str, value if isinstance(value, tuple | list) else [value])))
     if name == "stages" and len(extents) == 1:
         return (*(algorithm.stages or ())[:1], *extents)

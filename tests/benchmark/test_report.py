@@ -79,7 +79,7 @@ def test_names_stay_text(costing):
         ({"a": 1}, {}, "not callable"),
         ({"a": int}, {"rounds": 0}, "rounds is 0"),
         ({"a": int}, {"rounds": 1001}, "from 1 to 1,000"),
-        ({"a": int}, {"rounds": True}, "whole number"),
+        ({"a": int}, {"rounds": True}, "must be an integer"),
         ({"a": int}, {"round_seconds": None}, "round_seconds is None"),
     ],
 )
