@@ -27,6 +27,7 @@ SECTIONS = {
     "moe-mxfp4": ("moe", "mxfp4"),
     "weights": ("weights", "few_rows"),
     "weights-rows": ("weights", "any_rows"),
+    "weights-memory": ("weights", "memory"),
     "collective": ("collective", "suite"),
 }
 

@@ -71,3 +71,29 @@ def any_rows() -> None:
     _, n, k = SHAPES[1]
     products = candidates(n, k, humming=False)
     report("Narrow weights", {(m, n, k): _timed(products, normal(m, k)) for m in ROWS}, digits=1)
+
+
+def _used_bytes() -> int:
+    """As the driver counts them, so a copy in any allocator would show."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
+def memory(count: int = 32) -> None:
+    """What `count` weights hold after a product at each number of rows."""
+    _, n, k = SHAPES[1]
+
+    def used(name: str) -> Product:
+        product = _ours(normal(n, k), name)
+        for m in ROWS:
+            product(normal(m, k))
+        return product
+
+    for name in FORMATS:
+        used(name)  # which loads the kernels
+        before = _used_bytes()
+        products = [used(name) for _ in range(count)]
+        print(f"{name}: {(_used_bytes() - before) / (count * n * k * 2):.3f} of BF16's memory")
+        products.clear()
