@@ -74,11 +74,10 @@ def any_rows() -> None:
 
 
 def _used_bytes() -> int:
-    """As the driver counts them, so a copy in any allocator would show."""
+    """The driver's count, so a copy in any allocator would show, less PyTorch's free blocks."""
     torch.cuda.synchronize()
-    torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    return total - free
+    return total - free - torch.cuda.memory_reserved() + torch.cuda.memory_allocated()
 
 
 def memory(count: int = 32) -> None:
