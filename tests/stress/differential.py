@@ -158,7 +158,9 @@ def grouped_scaled(draw):
         "fast_accum": draw.one_of(None, True, False),
     }
     out = ter.grouped_gemm(lhs, rhs, sizes, ragged=ragged, **options)
-    return relative(out, expected, typical(expected, 1)) / TOLERANCE
+    # Dequantizing rounds each term to bf16, and those errors stay where the terms cancel.
+    depth = lhs.shape[1] if ragged == "m" else extent / (len(sizes) + 1)
+    return relative(out, expected, typical(expected, 1 + depth / 4)) / TOLERANCE
 
 
 def collective(draw, comm):
