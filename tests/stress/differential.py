@@ -212,10 +212,12 @@ def run(device, count):
         warnings.simplefilter("ignore")  # that the ranks share a GPU
         by_rank = ter.launch(on_rank, 2, args=(together,), device=device)
     results |= zip(together, np.max(by_rank, 0), strict=True)
-    worst = defaultdict(float)
+    worst, wrong = defaultdict(float), []
     for seed, share in results.items():
         name = OPERATIONS[seed % len(OPERATIONS)].__name__
-        assert share <= 1, f"{name}, problem {seed}: {share:.3g} times the allowed error"
+        if not share <= 1:
+            wrong.append(f"{name}, problem {seed}: {share:.3g} times the allowed error")
         worst[name] = max(worst[name], share)
+    assert not wrong, "\n".join(wrong)
     each = ", ".join(f"{name} {share:.2f}" for name, share in worst.items())
     return f"{count} problems right; the worst share of the allowed error: {each}"

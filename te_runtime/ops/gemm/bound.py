@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -55,7 +55,10 @@ class BoundEpilogue:
     @property
     def linear(self) -> tuple[str, Argument]:
         """A linear one as gemm/linear.cuh has it: its C++ type and value."""
-        views = self.out, self.view("c"), self.view("bias")
+        c = self.view("c")
+        if c and c.shape[0] == 1:  # spare rows read it as group -1, so all groups must share it
+            c = replace(c, strides=(0, *c.strides[1:]))
+        views = self.out, c, self.view("bias")
         alpha = self.input("alpha")
         factors = 1.0 if alpha is None else alpha, self.input("beta") or 0.0
         name = instantiate("LinearEpilogue", *((view or self.out).dtype for view in views))

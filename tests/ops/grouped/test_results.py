@@ -116,6 +116,20 @@ def test_group_offset(device, implementation, ragged, kind):
     assert_close(out, grouped_product(lhs, rhs, sizes, ragged=ragged, offset=1, groups=3))
 
 
+@pytest.mark.parametrize(("implementation", "ragged"), [it for it in FORMS if it[1] != "k"])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_c_reaches_both_edges_outside_the_groups(device, implementation, ragged, groups):
+    sizes = [24, 40, 16]
+    lhs, rhs = operands(ragged, 96, 64, 32, groups, device)
+    c = normal(2, shapes(ragged, 96, 64, 32, groups)[2], "bf16", device)
+    terms, arrays = {"c": c, "beta": 0.5, "ragged": ragged}, (lhs, rhs, on(device, sizes))
+    plan = ter.plan_grouped_gemm(*arrays, group_offset=1, implementation=implementation, **terms)
+    assert_close(plan(*arrays, c=c), grouped_product(lhs, rhs, sizes, offset=1, **terms))
+    # The interpreter does not use the kernel's argument, which those rows index as group -1.
+    _, (_, (_, group_stride, *_), *_) = plan.steps[-1].epilogue.linear
+    assert group_stride == 0
+
+
 @every_form
 def test_nan_stays_in_its_group_and_spare_rows_are_ignored(device, implementation, ragged):
     sizes = [10, 0, 20, 5]
