@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -55,10 +55,7 @@ class BoundEpilogue:
     @property
     def linear(self) -> tuple[str, Argument]:
         """A linear one as gemm/linear.cuh has it: its C++ type and value."""
-        c = self.view("c")
-        if c and c.shape[0] == 1:  # spare rows read it as group -1, so all groups must share it
-            c = replace(c, strides=(0, *c.strides[1:]))
-        views = self.out, c, self.view("bias")
+        views = self.out, self.view("c"), self.view("bias")
         alpha = self.input("alpha")
         factors = 1.0 if alpha is None else alpha, self.input("beta") or 0.0
         name = instantiate("LinearEpilogue", *((view or self.out).dtype for view in views))
@@ -198,6 +195,12 @@ def bind(
     split = epilogue.product_split if fused or epilogue.ragged else epilogue.reduced_split
     shape = _merged(base, split or _best_split(base, views))
 
+    def merged(value: View | float) -> View | float:
+        """Groups keep their strides. Spare rows read c as group -1, so its stride must stay 0."""
+        if epilogue.ragged or not isinstance(value, View):
+            return value
+        return builder.regrouped(value, shape)
+
     def output(result: Result, view: View) -> View:
         if result.reduction:
             return view
@@ -207,10 +210,7 @@ def bind(
     return BoundEpilogue(
         shape,
         expression,
-        tuple(
-            (k, builder.regrouped(x, shape) if isinstance(x, View) else x)
-            for k, x in inputs.items()
-        ),
+        tuple((load, merged(value)) for load, value in inputs.items()),
         tuple(tuple(output(result, x) for x in lanes) for result, lanes in outputs.items()),
         function.name or "function" * (not epilogue.is_linear),
         FusedCast.of(builder, epilogue) if epilogue.quantize else None,
