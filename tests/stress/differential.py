@@ -158,9 +158,10 @@ def grouped_scaled(draw):
         "fast_accum": draw.one_of(None, True, False),
     }
     out = ter.grouped_gemm(lhs, rhs, sizes, ragged=ragged, **options)
-    # Dequantizing rounds each term to bf16, and those errors stay where the terms cancel.
+    # NVFP4's terms are rounded to bf16, and those errors stay where the terms cancel.
     depth = lhs.shape[1] if ragged == "m" else extent / (len(sizes) + 1)
-    return relative(out, expected, typical(expected, 1 + depth / 4)) / TOLERANCE
+    size = typical(expected, 1 + depth / 4 if "fp4" in mode else 1)
+    return relative(out, expected, size) / TOLERANCE
 
 
 def collective(draw, comm):
