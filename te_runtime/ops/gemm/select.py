@@ -75,7 +75,7 @@ def _with_weights_placed(builder: Builder, problem: Problem) -> Problem:
 
 
 def _with_operands_accepted(builder: Builder, problem: Problem) -> Problem:
-    """Widen, without loss, operands that no candidate multiplies."""
+    """Widen operands that no candidate multiplies. Dequantizing them may round."""
     reasons, dtypes = _refusals(problem, builder.arch), [x.dtype for x in problem.operands]
     wide = common_dtype(dtypes, DType.BF16)
     if not all(reasons.values()) or dtypes == [wide, wide]:
